@@ -62,6 +62,7 @@ class Brackets:
         self._epoch_is_new = self._has_fetched = False
         self._lightnings_profile: Callable[[str], ContextManager[Any]] = trainer.profiler.profile
         self._fetching: Place | None = None
+        self._fetch_name = self._train_fetch = _TRAIN_FETCH  # the latest of any fetch, and of a training fetch
 
     def install(self, shadows: Shadows) -> None:
         profiler = self._trainer.profiler
@@ -113,15 +114,19 @@ class Brackets:
 
     def _start(self, action_name: str) -> None:
         """Only fetches are bracketed by start() and stop() alone."""
-        if is_compiling() or not action_name.endswith("_next") or get_ident() != self._thread:
+        if is_compiling() or get_ident() != self._thread:
             return
-        what = "fetch" if action_name.endswith(_TRAIN_FETCH) else "validation fetch"
-        if self._epoch_is_new and what == "fetch":
-            what = self._open_epoch()
+        if action_name == self._train_fetch or action_name.endswith(_TRAIN_FETCH):
+            self._train_fetch = action_name
+            what = self._open_epoch() if self._epoch_is_new else "fetch"
+        elif action_name.endswith("_next"):
+            what = "validation fetch"
+        else:
+            return
         clock = self._clock
         place = clock.place.inner.get(what) or self._resolve(what)
         if type(place) is Place:
-            self._fetching = place
+            self._fetching, self._fetch_name = place, action_name
             clock.move(place)
             if self._fetches.is_worthwhile and place.account is phases.FETCH:
                 self._fetches.begin(clock.since)
@@ -133,7 +138,7 @@ class Brackets:
         return "fetch" if self._guard.call(PROBE, self._loop.has_prefetched) else "first fetch"
 
     def _stop(self, action_name: str) -> None:
-        if not is_compiling() and self._fetching is not None and action_name.endswith("_next"):
+        if not is_compiling() and self._fetching is not None and action_name == self._fetch_name:
             self._clock.move(self._fetching.after)
             self._fetching = None
             if self._fetches.began is not None:

@@ -14,6 +14,7 @@ from lightning_gpu_health.callbacks.handback import Handback
 from lightning_gpu_health.callbacks.options import Options
 from lightning_gpu_health.callbacks.run import Run
 from lightning_gpu_health.callbacks.shadows import is_compiling
+from lightning_gpu_health.callbacks.skippable import skippable
 from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.record.report import Report
@@ -108,13 +109,19 @@ class Hooks(internals.Callback):
         if self._run is not None:
             self._run.guard.call("start", self._run.train_start)
 
+    @skippable
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._run is not None and self._run.public_hooks:
             self._enter(phases.STEP)
 
+    @skippable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if not is_compiling() and self._run is not None:
             self._run.before_backward(loss)
+
+    on_after_backward = skippable(internals.Callback.on_after_backward)
+    on_before_optimizer_step = skippable(internals.Callback.on_before_optimizer_step)
+    on_before_zero_grad = skippable(internals.Callback.on_before_zero_grad)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run is not None:

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from importlib import import_module
 from operator import attrgetter
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Sequence
 
 import pytorch_lightning
@@ -42,6 +43,15 @@ def is_a(value: object, name: str) -> bool:
 
 def namespace_of(trainer: object) -> Any:
     return NAMESPACES[-1 if any(cls.__module__.startswith("lightning.") for cls in type(trainer).__mro__) else 0]
+
+
+def hook_caller(trainer: object) -> CodeType | None:
+    """The code of Lightning's loop over its callbacks, provided that it still asks whether a hook is callable."""
+    with suppress(AttributeError):
+        code: CodeType = namespace_of(trainer).trainer.call._call_callback_hooks.__code__
+        if "callable" in code.co_names:
+            return code
+    return None
 
 
 def does_nothing(owner: object, hook: str) -> bool:

@@ -33,6 +33,7 @@ TUNER = "worker_tuner"
 WAIT_FOR_RANKS = 10.0  # seconds at the end, without a gate
 _WAIT_AFTER_AN_ERROR = 0.5
 _BRACKETS_SEEN_BY = 5  # steps
+_ANOMALY_STRIDE = 29  # steps between looks at autograd's mode; a prime, so as not to keep time with the user's code
 
 
 class Run:
@@ -44,6 +45,8 @@ class Run:
         self.tuner: Tuner | None = None
         self.tuner_state: dict[str, Any] = {}
         self.public_hooks = False  # the phases come from the batch hooks alone
+        self.wants_backward = True  # in this step
+        self.hook_caller = internals.hook_caller(trainer)
         self._trainer, self._options, self._ours, self._on_end = trainer, options, ours, on_end
         self._verdict = verdict.Verdict(trainer, options.gate, self.guard) if options.gate else None
         self._set_up_at = now()
@@ -194,6 +197,11 @@ class Run:
         if monitor.record.steps == _BRACKETS_SEEN_BY:
             self._check_brackets(monitor)
         review_is_due = monitor.end_step(samples, elements, self._epoch)
+        self.wants_backward = (
+            monitor.record.steps % _ANOMALY_STRIDE == 0
+            or (self._leaks is not None and self._leaks.wants_loss)
+            or self._exchange is not None
+        )
         if self._logs and self._loop.should_log():
             outlet.log(self._loop.axis_step(), monitor.point("log"))
         if self._exchange is not None:

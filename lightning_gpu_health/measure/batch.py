@@ -56,11 +56,14 @@ class BatchMeter:
 
     def measure(self, batch: Any) -> tuple[int | None, int, int]:
         shapes: Any = None
-        if type(batch) is Tensor and not batch.is_nested:
-            shapes = batch.shape
-        elif type(batch) in (list, tuple) and len(batch) <= _FEW_PARTS:
-            shapes = [part.shape for part in batch if type(part) is Tensor and not part.is_nested]
-            shapes = shapes if len(shapes) == len(batch) else None
+        try:
+            if type(batch) is Tensor:
+                shapes = batch.shape
+            elif type(batch) in (list, tuple) and len(batch) <= _FEW_PARTS:
+                shapes = [part.shape for part in batch if type(part) is Tensor]
+                shapes = shapes if len(shapes) == len(batch) else None
+        except RuntimeError:  # a nested tensor has no shape
+            pass
         if shapes is None or shapes != self._shapes:
             self._shapes, self._measure = shapes, self._guard.call("batch size", measure_batch, batch)
         return self._measure or (None, 0, 0)
