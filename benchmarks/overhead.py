@@ -24,7 +24,6 @@ from common import Tiny, print_versions, trainer
 from pytorch_lightning.callbacks import DeviceStatsMonitor, ThroughputMonitor
 
 from lightning_gpu_health import GpuHealth
-from lightning_gpu_health.callbacks import run
 
 TURN = 25
 VARIANTS = {
@@ -60,17 +59,30 @@ class TakesTurns(Tiny):
         return super().training_step(batch, batch_idx)
 
 
+def leave_out(timed, seconds):
+    """Take the others' turns off our clock, so that what we do every so many seconds is spaced as usual.
+
+    A wrapper around the clock would do the same, but we alone would pay for it, eight times a step.
+    """
+    for callback in timed.callbacks:
+        if isinstance(callback, GpuHealth) and callback._run is not None:
+            monitor = callback._run._measuring
+            monitor.clock.since += seconds
+            monitor._began += seconds
+            monitor._cut_at_time += seconds
+            monitor._review_at += seconds
+
+
 def train(name, steps, accelerator, conductor):
     """Send None at the end of each turn, and at last the two figures."""
-    away, turns = 0.0, []
+    turns = []
 
     def wait_for_turn():
-        nonlocal away
         turns.append(time.thread_time())
         left = time.perf_counter()
         conductor.send(None)
         conductor.recv()
-        away += time.perf_counter() - left
+        leave_out(timed, time.perf_counter() - left)
 
     def prepare(folder, length):
         callbacks, settings = VARIANTS[name]()
@@ -78,7 +90,6 @@ def train(name, steps, accelerator, conductor):
         return made, torch.utils.data.DataLoader([torch.ones(4, 8)] * length, batch_size=None)
 
     torch.set_num_threads(1)
-    run.now = lambda: time.perf_counter() - away  # what is done every so many seconds is spaced as usual
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         warm_up, batches = prepare(folder, 100)  # lazy imports
         warm_up.fit(Tiny(), batches)

@@ -138,7 +138,7 @@ class Monitor:
         """Let the device and the sampler finish. The clock runs on, so that the last point's logging is counted."""
         clock, follower = self.clock, self._device_clock
         self.record.status = status
-        clock.move(clock.root)
+        clock.root.enter()
         if follower is not None:
             self._guard.call("timing", follower.finish, status == "finished")
             clock.follower = None  # the host's wait for the device is already on the device's books

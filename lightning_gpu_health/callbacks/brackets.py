@@ -127,7 +127,7 @@ class Brackets:
         place = clock.place.inner.get(what) or self._resolve(what)
         if type(place) is Place:
             self._fetching, self._fetch_name = place, action_name
-            clock.move(place)
+            place.enter()
             if self._fetches.is_worthwhile and place.account is phases.FETCH:
                 self._fetches.begin(clock.since)
 
@@ -139,7 +139,7 @@ class Brackets:
 
     def _stop(self, action_name: str) -> None:
         if not is_compiling() and self._fetching is not None and action_name == self._fetch_name:
-            self._clock.move(self._fetching.after)
+            self._fetching.after.enter()
             self._fetching = None
             if self._fetches.began is not None:
                 self._fetches.end(self._clock.since - self._fetches.began)

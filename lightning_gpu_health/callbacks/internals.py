@@ -85,7 +85,7 @@ class Loop:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._fit_loop = trainer.fit_loop
-        self._epoch_loop = getattr(trainer.fit_loop, "epoch_loop", None)
+        self._epoch_loop: Any = getattr(trainer.fit_loop, "epoch_loop", None)
 
     def check(self) -> bool:
         for path in _NEEDED:
@@ -111,8 +111,11 @@ class Loop:
 
     def axis_step(self) -> int:
         """The step that the user's own metrics are logged at. With several optimisers, `global_step` is another."""
-        step: int | None = getattr(self._epoch_loop, "_batches_that_stepped", None)
-        return max(0, self.global_step() - 1) if step is None else step
+        try:
+            step: int = self._epoch_loop._batches_that_stepped
+        except AttributeError:
+            step = max(0, self.global_step() - 1)
+        return step
 
     def last_axis_step(self) -> int:
         """Once training is over, Lightning's counter has moved on."""

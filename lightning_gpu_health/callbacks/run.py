@@ -164,7 +164,7 @@ class Run:
         """Where only the public hooks can be used."""
         if self._measuring is not None and not self._trainer.sanity_checking:
             clock = self._measuring.clock
-            clock.move(phases.Place(clock, account, "closed", clock.root, timed=account is not phases.OTHER))
+            phases.Place(clock, account, "closed", clock.root, timed=account is not phases.OTHER).enter()
 
     def before_backward(self, loss: torch.Tensor) -> None:
         monitor, leaks = self._measuring, self._leaks

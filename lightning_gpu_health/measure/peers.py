@@ -18,8 +18,8 @@ def time_gradient_exchange(loss: Tensor, clock: PhaseClock) -> None:
     def own_gradients_done() -> None:
         here = clock.place
         if here.zone == "step":
-            clock.move(Place(clock, PEERS_IN_STEP, "closed", here, timed=True))
-            Variable._execution_engine.queue_callback(lambda: clock.move(here))
+            Place(clock, PEERS_IN_STEP, "closed", here, timed=True).enter()
+            Variable._execution_engine.queue_callback(here.enter)
 
     if loss.requires_grad:
         loss.register_hook(lambda gradient: Variable._execution_engine.queue_callback(own_gradients_done))

@@ -61,10 +61,20 @@ class Place:
         self.excused: bool = charge_to.phase in ("validation", "checkpoint") or bool(after and after.excused)
 
     def __enter__(self) -> None:
-        self.clock.move(self)
+        clock = self.clock
+        now = clock.now()
+        here = clock.place
+        elapsed = now - clock.since
+        clock.spent[here.account] += elapsed
+        clock.since = now
+        clock.place = self
+        if clock.follower is not None:
+            clock.follower(here, self, elapsed)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.clock.move(self.after)
+        self.after.enter()
+
+    enter = __enter__
 
 
 class PhaseClock:
@@ -75,15 +85,5 @@ class PhaseClock:
         self.since = now()
         self.follower: Callable[[Place, Place, float], None] | None = None
 
-    def move(self, place: Place) -> None:
-        now = self.now()
-        here = self.place
-        elapsed = now - self.since
-        self.spent[here.account] += elapsed
-        self.since = now
-        self.place = place
-        if self.follower is not None:
-            self.follower(here, place, elapsed)
-
     def catch_up(self) -> None:
-        self.move(self.place)
+        self.place.enter()

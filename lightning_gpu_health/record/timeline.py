@@ -15,7 +15,7 @@ _WINDOWS = 24
 
 
 def step_time_bucket(seconds: float) -> int:
-    return round(BUCKETS_PER_DOUBLING * math.log2(max(seconds, 1e-6)))
+    return round(BUCKETS_PER_DOUBLING * math.log2(seconds if seconds > 1e-6 else 1e-6))
 
 
 @dataclass

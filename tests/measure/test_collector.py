@@ -10,9 +10,9 @@ def test_a_collection_is_charged_to_the_phase_that_it_interrupted(clock):
     class Garbage:
         def __del__(self):
             clock.sleep(0.25)
-            phase_clock.move(phases.Place(phase_clock, phases.FETCH, "closed"))
+            phases.Place(phase_clock, phases.FETCH, "closed").enter()
 
-    phase_clock.move(phases.Place(phase_clock, phases.STEP, "step"))
+    phases.Place(phase_clock, phases.STEP, "step").enter()
     probe, garbage = CollectorProbe(phase_clock), Garbage()
     garbage.cycle = garbage
     del garbage

@@ -4,7 +4,7 @@ from lightning_gpu_health.measure.stall import StallWatch
 
 def test_a_hang_is_found_after_a_pause_that_ended(clock):
     phase_clock = phases.PhaseClock(clock.now)
-    phase_clock.move(phases.Place(phase_clock, phases.FETCH, "closed"))
+    phases.Place(phase_clock, phases.FETCH, "closed").enter()
     watch, found = StallWatch(phase_clock), []
     for step in range(100):
         for _ in range({30: 8, 40: 30, 80: 3600}.get(step, 0)):
