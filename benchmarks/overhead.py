@@ -26,6 +26,7 @@ from pytorch_lightning.callbacks import DeviceStatsMonitor, ThroughputMonitor
 from lightning_gpu_health import GpuHealth
 
 TURN = 25
+TITLES = ("In the second half", "Over the whole fit")
 VARIANTS = {
     "bare": lambda: ([], {}),
     "empty callback": lambda: ([pl.Callback()], {}),
@@ -108,23 +109,35 @@ def train(name, steps, accelerator, conductor):
     conductor.recv()  # leaving takes CPU time, so all leave together
 
 
-def one_round(steps, accelerator, order):
-    """Microseconds a step, by variant."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for name in VARIANTS:
-        pipes[name], theirs = context.Pipe()
+def one_round(names, steps, accelerator, order):
+    """Microseconds a step, for each of `names`."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for name in names:
+        ours, theirs = context.Pipe()
+        pipes.append(ours)
         processes.append(context.Process(target=train, args=(name, steps, accelerator, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
-    figures = {name: pipe.recv() for name, pipe in pipes.items()}
-    while training := [name for name in VARIANTS if figures[name] is None]:
-        for name in order.sample(training, len(training)):
-            pipes[name].send(None)
-            figures[name] = pipes[name].recv()
-    for pipe, process in zip(pipes.values(), processes):
+    figures = [pipe.recv() for pipe in pipes]
+    while training := [index for index, figure in enumerate(figures) if figure is None]:
+        for index in order.sample(training, len(training)):
+            pipes[index].send(None)
+            figures[index] = pipes[index].recv()
+    for pipe, process in zip(pipes, processes):
         pipe.send(None)
         process.join()
     return figures
+
+
+def against_simple(name, args, order):
+    """Four copies of each take turns, which resolves a smaller gap than the table can."""
+    rounds = [
+        one_round([name, 'profiler="simple"'] * 4, args.steps, args.accelerator, order) for _ in range(args.rounds)
+    ]
+    for index, title in enumerate(TITLES):
+        gaps = [statistics.mean(a[index] - b[index] for a, b in zip(one[::2], one[1::2])) for one in rounds]
+        error = f", standard error {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
+        print(f"{title}, {name} minus the simple profiler: {statistics.mean(gaps):+.1f} us{error}")
 
 
 def main():
@@ -132,11 +145,15 @@ def main():
     parser.add_argument("--steps", type=int, default=20000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accelerator", default="cpu")
+    parser.add_argument("--against-simple", choices=VARIANTS, help="compare this one variant more precisely")
     args = parser.parse_args()
     print_versions()
     order = random.Random(0)
-    rounds = [one_round(args.steps, args.accelerator, order) for _ in range(args.rounds)]
-    for index, title in enumerate(("In the second half", "Over the whole fit")):
+    if args.against_simple:
+        against_simple(args.against_simple, args, order)
+        return
+    rounds = [dict(zip(VARIANTS, one_round(VARIANTS, args.steps, args.accelerator, order))) for _ in range(args.rounds)]
+    for index, title in enumerate(TITLES):
         added = {name: [one[name][index] - one["bare"][index] for one in rounds] for name in list(VARIANTS)[1:]}
         simple, bare = statistics.median(added['profiler="simple"']), [one["bare"][index] for one in rounds]
         print(f"{title}, added to a bare step of {statistics.median(bare):.0f} us:")
