@@ -3,8 +3,10 @@ BIN := .venv/bin
 PYTEST := -m pytest --timeout 600
 SMOKE := $(PYTEST) -q -n 2 --dist worksteal -m smoke
 TEST_TOOLS := pytest pytest-xdist pytest-timeout hypothesis
+# Without bytecode, each process that a test starts would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow test-gpu test-oldest test-versions test-wheel benchmarks
+.PHONY: demo test lint test-slow test-cuda test-gpu test-oldest test-versions test-wheel benchmarks
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,6 +29,15 @@ test-slow: .venv/installed
 	$(BIN)/pip install --quiet transformers==5.27.1
 	$(BIN)/python $(PYTEST) --timeout 1800 -q -rP --show-capture=stdout -m slow
 	tests/install.sh $(BIN)/python git
+
+# The CUDA build of torch, on a stand-in for the CUDA runtime. It needs Linux on x86-64, a C compiler and 6 GB of disk.
+.venv-cuda/installed: requirements-cuda.txt pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile -r requirements-cuda.txt -e .
+	touch $@
+
+test-cuda: .venv-cuda/installed
+	PYTHON=.venv-cuda/bin/python tests/cuda/standin/run $(PYTEST) -q -n 2 --dist worksteal tests/cuda tests/gpu
 
 # With the machine's own Python, installing nothing.
 test-gpu:

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import gc
 import io
+import itertools
 import multiprocessing
 import os
 import random
@@ -91,6 +92,7 @@ def train(name, steps, accelerator, conductor):
         return made, torch.utils.data.DataLoader([torch.ones(4, 8)] * length, batch_size=None)
 
     torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)  # or on CUDA, backward would count as the sampler thread
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         warm_up, batches = prepare(folder, 100)  # lazy imports
         warm_up.fit(Tiny(), batches)
@@ -109,10 +111,10 @@ def train(name, steps, accelerator, conductor):
     conductor.recv()  # leaving takes CPU time, so all leave together
 
 
-def one_round(names, steps, accelerator, order):
-    """Microseconds a step, for each of `names`."""
+def one_round(names, steps, accelerators, order):
+    """Microseconds a step, for each of `names` on the accelerator that goes with it."""
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    for name in names:
+    for name, accelerator in zip(names, itertools.cycle(accelerators)):
         ours, theirs = context.Pipe()
         pipes.append(ours)
         processes.append(context.Process(target=train, args=(name, steps, accelerator, theirs), daemon=True))
@@ -132,12 +134,24 @@ def one_round(names, steps, accelerator, order):
 def against_simple(name, args, order):
     """Four copies of each take turns, which resolves a smaller gap than the table can."""
     rounds = [
-        one_round([name, 'profiler="simple"'] * 4, args.steps, args.accelerator, order) for _ in range(args.rounds)
+        one_round([name, 'profiler="simple"'] * 4, args.steps, [args.accelerator], order) for _ in range(args.rounds)
     ]
     for index, title in enumerate(TITLES):
         gaps = [statistics.mean(a[index] - b[index] for a, b in zip(one[::2], one[1::2])) for one in rounds]
         error = f", standard error {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
         print(f"{title}, {name} minus the simple profiler: {statistics.mean(gaps):+.1f} us{error}")
+
+
+def against_cpu(args, order):
+    """What GpuHealth() adds on CUDA, and what it adds on the CPU, in the same rounds."""
+    names = ["bare", "bare", "GpuHealth()", "GpuHealth()"] * 2
+    rounds = [one_round(names, args.steps, ["cpu", "cuda"], order) for _ in range(args.rounds)]
+    for index, title in enumerate(TITLES):
+        cpu, cuda = (
+            statistics.median(one[bare + 2][index] - one[bare][index] for one in rounds for bare in (path, path + 4))
+            for path in (0, 1)
+        )
+        print(f"{title}, GpuHealth() adds {cpu:.0f} us on the CPU and {cuda:.0f} us on CUDA: {cuda / cpu:.1f} times")
 
 
 def main():
@@ -146,13 +160,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--against-simple", choices=VARIANTS, help="compare this one variant more precisely")
+    parser.add_argument("--against-cpu", action="store_true", help="compare the CUDA path with the CPU path")
     args = parser.parse_args()
     print_versions()
     order = random.Random(0)
+    if args.against_cpu:
+        against_cpu(args, order)
+        return
     if args.against_simple:
         against_simple(args.against_simple, args, order)
         return
-    rounds = [dict(zip(VARIANTS, one_round(VARIANTS, args.steps, args.accelerator, order))) for _ in range(args.rounds)]
+    rounds = [
+        dict(zip(VARIANTS, one_round(VARIANTS, args.steps, [args.accelerator], order))) for _ in range(args.rounds)
+    ]
     for index, title in enumerate(TITLES):
         added = {name: [one[name][index] - one["bare"][index] for one in rounds] for name in list(VARIANTS)[1:]}
         simple, bare = statistics.median(added['profiler="simple"']), [one["bare"][index] for one in rounds]

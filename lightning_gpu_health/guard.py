@@ -80,7 +80,8 @@ def attempt(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
 
 
 def describe(error: BaseException) -> str:
-    """An error in one short line. A worker's traceback ends with its cause, so the last line is kept."""
-    lines = str(error).strip().splitlines()
-    kind, last = type(error).__name__, lines[-1][:300] if lines else ""
-    return last if last.startswith(kind) else f"{kind}: {last}"
+    """An error in one short line: its first, or that of the error with which a worker's traceback ends."""
+    _, quotes_traceback, text = str(error).strip().rpartition("Traceback (most recent call last):")
+    lines = [line for line in text.splitlines() if line and not (quotes_traceback and line[0].isspace())]
+    kind, first = type(error).__name__, lines[0][:300] if lines else ""
+    return first if first.startswith(kind) else f"{kind}: {first}"

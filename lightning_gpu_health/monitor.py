@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Callable
@@ -16,6 +17,7 @@ from lightning_gpu_health.measure import device_clock, machine
 from lightning_gpu_health.measure.collector import CollectorProbe
 from lightning_gpu_health.measure.exchange import FEW_RANKS, Exchange
 from lightning_gpu_health.measure.fetch import FetchProbe
+from lightning_gpu_health.measure.gpu import other_work
 from lightning_gpu_health.measure.gpu.device import Device
 from lightning_gpu_health.measure.host import HostProbe
 from lightning_gpu_health.measure.ledger import Laps, Ledger
@@ -67,12 +69,13 @@ class Monitor:
         self._host = guard.start("host", HostProbe, record.environment.cores)
         self.clock = clock = PhaseClock(now)
         self._ledger, self._device_clock = self._open_ledger()
+        self.other_work = guard.call(other_work.PROBE, device.watch_other_work, record.environment)
         self._end_step = (self._device_clock or self._ledger).end_step
         self._collector = guard.start("collector", CollectorProbe, clock)
         self._stalls = StallWatch(clock)
         self._sampler = Sampler(self._host, device.driver, guard, self._in_background)
         self._taps: dict[str, Window] = {}
-        self._stall_reviewed = 0.0
+        self._stall_reviewed = self._recorded_seconds = 0.0
         self._began = clock.since
         self._cut_at_time = clock.since + _LONGEST_WINDOW
         self._ledger.full_at, self._ledger.on_full = record.timeline.room(), self._cut
@@ -99,6 +102,8 @@ class Monitor:
         leaks = self._leaks
         news = leaks is not None and leaks.end_step() and self._guard.call("leaks", leaks.look, epoch)
         self._end_step(samples, elements)
+        if self.other_work:
+            self._guard.call(other_work.PROBE, self.other_work.end_step)
         now = self.clock.since
         if now >= self._cut_at_time:
             self._cut()
@@ -138,6 +143,8 @@ class Monitor:
         """Let the device and the sampler finish. The clock runs on, so that the last point's logging is counted."""
         clock, follower = self.clock, self._device_clock
         self.record.status = status
+        if self.other_work:
+            self.other_work.stop_watching()
         clock.root.enter()
         if follower is not None:
             self._guard.call("timing", follower.finish, status == "finished")
@@ -165,7 +172,7 @@ class Monitor:
         record = replace(
             live,
             timeline=Timeline(list(live.timeline.windows), live.timeline.step_times),
-            environment=replace(live.environment, loader=replace(live.environment.loader)),
+            environment=copy.deepcopy(live.environment),
             workers=replace(live.workers, changes=copy.copy(live.workers.changes)),
             stall=self._stalls.stall,
             probes={name: Probe(*state) for name, state in list(self._guard.states.items())},  # type: ignore[arg-type]
@@ -191,14 +198,17 @@ class Monitor:
             self.fetches.adapt(window)
         if self._collector:
             window.sums.update(self._collector.take())
-        if sampled := self._sampler.take():
-            window.absorb(sampled)
+        self._recorded_seconds += window.wall
+        lags = self._device_clock is not None and self.record.status == "running"
+        window.absorb(self._sampler.take(self._recorded_seconds if lags else math.inf))
         self._guard.call("loader", self._watch_loader, window)
         if self._leaks and (retained := self._guard.call("leaks", self._leaks.retained)) is not None:
             window.peaks["retained_graphs"] = retained
         if self._device.stream and "gpu_memory_mb" not in self._sampler.latest.peaks:
             reserved = self._guard.call("gpu_memory", self._device.reserved_bytes)
             window.peaks.update({"torch_memory_mb": reserved / 1e6} if reserved else {})
+        if self.other_work and self.record.status == "running":
+            self._guard.call(other_work.PROBE, self.other_work.see, window)
         window.peaks.update(self.gauges)
         window.lows.update(self.gauges)
         self.record.environment.anomaly_mode |= torch.is_anomaly_enabled() and self.record.status == "running"
@@ -240,7 +250,8 @@ class Monitor:
         self.on_tick()
 
     def _watch_for_stall(self) -> None:
-        found, stall = self._stalls.look(self.record.steps), self._stalls.stall
+        queued = self._device_clock.queued_seconds() if self._device_clock else 0.0
+        found, stall = self._stalls.look(self.record.steps, queued), self._stalls.stall
         if stall and not stall.over and (found or stall.seconds >= self._stall_reviewed + _STALL_REVIEW_GAP):
             self._stall_reviewed = stall.seconds * 1.2
             self.on_stall(self.report())

@@ -43,7 +43,7 @@ for _name in ("pytorch_lightning", "lightning", "lightning.pytorch", "lightning_
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    if "tests/gpu" not in request.node.nodeid:  # these tests train on the CPU, whatever the machine has
+    if not request.node.nodeid.startswith(("tests/gpu", "tests/cuda")):  # the rest train on the CPU, on any machine
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     yield
     torch.use_deterministic_algorithms(False)

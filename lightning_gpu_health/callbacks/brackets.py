@@ -10,7 +10,9 @@ from lightning_gpu_health.callbacks import internals
 from lightning_gpu_health.callbacks.shadows import Shadows, is_compiling
 from lightning_gpu_health.guard import Guard
 from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.gpu import other_work
 from lightning_gpu_health.measure.phases import Account, Place
+from lightning_gpu_health.measure.transfer import TransferProbe
 from lightning_gpu_health.monitor import Monitor
 
 PROBE = "phases"
@@ -23,6 +25,7 @@ _MOST_NAMES = 1000  # a user may make up a bracket name in every step
 _BRACKETS: dict[tuple[str, str], tuple[Account, str, bool]] = {
     ("loop", "run_training_batch"): (phases.STEP, "step", True),
     ("loop", "batch_to_device"): (phases.COPY, "copy", True),
+    ("loop", "cast"): (phases.CAST, "closed", False),
     ("loop", "epoch start"): (phases.EPOCH_START, "closed", False),
     ("loop", "validation"): (phases.VALIDATION, "validation", False),
     ("loop", "other ranks"): (phases.PEERS_OUTSIDE, "closed", True),
@@ -55,6 +58,7 @@ class Brackets:
         self._trainer, self._loop, self._monitor, self._guard, self._ours = trainer, loop, monitor, guard, ours
         self._clock = clock = monitor.clock
         self._fetches = monitor.fetches
+        self._transfers = TransferProbe(monitor.record.environment)
         self._thread = get_ident()
         # An epoch opens in one place, and whatever comes first in it leads on to the other.
         self._opening = Place(clock, phases.EPOCH_START, "loop", clock.root)
@@ -74,6 +78,9 @@ class Brackets:
             shadows.put(profiler, "stop", self._stop_beside)
         for owner, method, what in self._loop.unbracketed():
             shadows.put(owner, method, self._call, what)
+        shadows.put(self._trainer.precision_plugin, "convert_input", self._cast)
+        if self._monitor.record.environment.device_type == "cuda":
+            shadows.put(self._trainer.strategy, "batch_to_device", self._copy)
         for logger in self._trainer.loggers:
             for method in ("log_metrics", "save"):
                 shadows.put(logger, method, self._call, f"[Logger]{type(logger).__name__}.{method}")
@@ -112,6 +119,22 @@ class Brackets:
         with self._profile(what):
             return original(*args, **kwargs)
 
+    def _cast(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
+        cast = self._call("cast", convert_input, data)
+        if self._is_time_to_look("loop"):
+            self._guard.call("transfer", self._transfers.see_cast, data, cast)
+        return cast
+
+    def _copy(self, batch_to_device: Callable[..., Any], /, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_time_to_look("copy"):
+            self._guard.call("transfer", self._transfers.see_copy, batch)
+        return batch_to_device(batch, *args, **kwargs)
+
+    def _is_time_to_look(self, zone: str) -> bool:
+        return (
+            not is_compiling() and self._transfers.is_due(self._monitor.record.steps) and self._clock.place.zone == zone
+        )
+
     def _start(self, action_name: str) -> None:
         """Only fetches are bracketed by start() and stop() alone."""
         if is_compiling() or get_ident() != self._thread:
@@ -130,6 +153,8 @@ class Brackets:
             place.enter()
             if self._fetches.is_worthwhile and place.account is phases.FETCH:
                 self._fetches.begin(clock.since)
+            if self._monitor.other_work:
+                self._guard.call(other_work.PROBE, self._monitor.other_work.begin_fetch, place.account.phase)
 
     def _open_epoch(self) -> str:
         self._epoch_is_new, self._has_fetched = False, True
@@ -139,6 +164,8 @@ class Brackets:
 
     def _stop(self, action_name: str) -> None:
         if not is_compiling() and self._fetching is not None and action_name == self._fetch_name:
+            if self._monitor.other_work:
+                self._guard.call(other_work.PROBE, self._monitor.other_work.end_fetch)
             self._fetching.after.enter()
             self._fetching = None
             if self._fetches.began is not None:
@@ -160,13 +187,13 @@ class Brackets:
         kind, _, rest = name.partition("]") if name.startswith("[") else ("", "", name)
         owner, _, action = rest.rpartition(".")  # a callback's state_key may hold dots, its hook cannot
 
-        def named(phase: str, tag: str) -> Place:
-            return Place(self._clock, phases.account(phase, tag, after.account.periodic), "closed", after)
+        def named(phase: str, tag: str, timed: bool = False) -> Place:
+            return Place(self._clock, phases.account(phase, tag, after.account.periodic), "closed", after, timed)
 
         if kind == "[Logger":
-            return None if here.account.phase == "logging" else named("logging", f"logger:{rest}")
+            return None if here.account.phase == "logging" else named("logging", f"logger:{rest}", timed=True)
         if name == "save_checkpoint":
-            return Place(self._clock, phases.CHECKPOINT, "checkpoint", after)
+            return Place(self._clock, phases.CHECKPOINT, "checkpoint", after, timed=True)
         if here.zone == "closed":
             return None
         if kind == "[Callback":

@@ -45,7 +45,27 @@ def environment(trainer: Any, device: Device, run_id: str) -> Environment:
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         log_every_n_steps=trainer.log_every_n_steps,
         versions={name: str(version) for name, version in versions.items() if version},
+        integrated_gpu=device.integrated or device.driver.name == "jetson",
+        gpu_phases=["h2d_copy"] if device.driver.name and _has_own_transfer(trainer) else [],
+        progress_bar=_class_names(trainer.progress_bar_callback) if trainer.progress_bar_callback else [],
+        can_save_async=_can_save_async(trainer.strategy),
     )
+
+
+def _class_names(value: object) -> list[str]:
+    return [cls.__name__ for cls in type(value).__mro__]
+
+
+def _has_own_transfer(trainer: Any) -> bool:
+    """The user's own hook may run kernels beside the copy. Only the driver can tell the two apart."""
+    owners = (owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None)
+    return not all(internals.does_nothing(owner, "transfer_batch_to_device") for owner in owners)
+
+
+def _can_save_async(strategy: Any) -> bool:
+    """The sharding strategies write their checkpoints themselves, past the plugin."""
+    names = {*_class_names(strategy), *_class_names(strategy.checkpoint_io)}
+    return not names & {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "AsyncCheckpointIO"}
 
 
 def planned_steps(trainer: Any) -> tuple[int | None, int | None]:

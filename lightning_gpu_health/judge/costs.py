@@ -6,13 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.record import units
+from lightning_gpu_health.record import figures, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.finding import Finding, Severity
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.window import Window, merge, split
 
 Seconds = Callable[[Window], float]
+
+OFF_THE_GPU = (
+    "it uses the GPU, which forked workers cannot; keep the data set on the CPU, "
+    "move its GPU work to on_after_batch_transfer, and then give it workers"
+)
 
 
 class Evidence:
@@ -42,6 +47,27 @@ class Evidence:
             return None
         return Cost(total, self.whole.wall, self.whole.steps, lasting)
 
+    def exposed(self, phase: str, cost: Cost | None) -> Cost | None:
+        """A cost, as far as the device is known to have idled through it.
+
+        Where our events do not prove that, the driver must agree. Without its word, or where other processes are in
+        its reading, queued work may have hidden the cost, which is then a note at most.
+        """
+        environment = self.environment
+        if cost is None or environment.device_type == "cpu" or figures.proves_idle(phase, environment):
+            return cost
+        unproven = replace(cost.at_most_a_note(), proven=False)
+        reading = figures.driver_busy(self.whole, environment)
+        if reading is None:
+            return unproven
+        lately = figures.driver_busy(merge(self.since(self.onset or 0)), environment)
+        idle = 1 - (reading if lately is None else min(reading, lately))
+        shared = self.whole.peaks.get("gpu_processes", 0) > 1
+        if idle < thresholds.WARNING_SHARE and (shared or figures.unexplained_busy(self.whole, environment, reading)):
+            return unproven
+        capped = replace(cost, seconds=min(cost.seconds, (1 - reading) * cost.wall), lasting=min(cost.lasting, idle))
+        return capped if idle >= thresholds.NOTE_SHARE else None
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -49,6 +75,7 @@ class Cost:
     wall: float
     steps: int
     lasting: float  # its share of the time, without its worst moment; 0 if it is over
+    proven: bool = True  # the device is known to have idled through it
 
     @property
     def share(self) -> float:
@@ -71,6 +98,8 @@ class Cost:
         if self.lasting < thresholds.NOTE_SHARE:
             summary += "; it did not keep recurring"
             fix = "nothing, unless it returns"
+        elif not self.proven:
+            summary += "; the device may have had work meanwhile"
         return Finding(code, self.severity, message, fix, self.share, {"summary": summary, "phase": phase, **evidence})
 
 

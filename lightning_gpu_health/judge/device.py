@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.costs import Evidence
+from lightning_gpu_health.judge.costs import Cost, Evidence
 from lightning_gpu_health.record import units
+from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.window import Window, merge, split
 
 
 def anomaly_mode(evidence: Evidence) -> Iterator[Finding]:
@@ -35,22 +38,23 @@ def gpu_unused(evidence: Evidence) -> Iterator[Finding]:
 
 
 def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
-    windows = evidence.since(evidence.onset or 0)
-    watched = sum(window.weight("throttled") for window in windows)
-    held = [window for window in windows if (window.mean("throttled") or 0) >= 0.5]
-    share = sum(window.total("throttled") for window in windows) / (watched or 1.0)
-    if share < thresholds.THROTTLED_SHARE or share * watched < 1.0:  # the bits also flash during a clock change
+    lately = merge(evidence.since(evidence.onset or 0))
+    share = lately.mean("throttled") or 0.0
+    if share < thresholds.THROTTLED_SHARE or lately.total("throttled") < 1.0:  # the bits flash during a clock change
         return
     summary = f"the driver reports a thermal or power limit {units.percent(share)} of the time"
-    top, clocks = evidence.environment.max_clock_mhz, [c for window in held if (c := window.mean("gpu_clock_mhz"))]
-    clock = lost = None
-    if top and clocks:
-        clock = sum(clocks) / len(clocks)
-        lost = share * sum(w.phase("step") for w in windows) / evidence.whole.wall * max(0.0, 1 - clock / top)
-        summary += f", at {clock:,.0f} of {top:,.0f} MHz"
+    # NVML's maximum is beyond what most cards reach under load, so the measure is what this one ran at when it could.
+    clock, free = lately.mean("throttled_mhz"), merge(evidence.record.timeline.windows).mean("unthrottled_mhz")
+    lost = None
+    if clock and free:
+        lost = share * lately.phase("step") / evidence.whole.wall * max(0.0, 1 - clock / free)
+        summary += f", at {clock:,.0f} MHz against {free:,.0f} without it"
+    elif clock:
+        summary += f", at {clock:,.0f} MHz"
+    harmless = bool(clock and free and clock > (1 - thresholds.NOTE_SHARE) * free)
     yield Finding(
         "gpu_throttled",
-        "warning",
+        "note" if harmless else "warning",
         "the GPU's clocks are held down",
         "check its cooling and power supply; nvidia-smi -q -d PERFORMANCE,TEMPERATURE names the limit",
         lost,
@@ -59,26 +63,38 @@ def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
 
 
 def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
-    whole = evidence.whole
-    reading = driver_busy(whole, evidence.environment)
-    if reading is None:
+    whole, environment = evidence.whole, evidence.environment
+    longest = evidence.record.timeline.longest_steps(thresholds.PAUSES + 1)
+    pauses = sum(seconds - longest[-1] for seconds in longest)
+    reading, idle = driver_busy(whole, environment), _idle_share(whole, environment, pauses)
+    if reading is None or idle is None:
+        return
+    lasting = max(idle, _idle_share(merge(evidence.since(evidence.onset or 0)), environment, pauses) or 0.0)
+    recent = _idle_share(merge(split(evidence.windows, 2)[-1]), environment, 0.0)
+    if environment.driver == "jetson":  # its readings are single moments, so their mean has a sampling error
+        samples = whole.weight("driver_busy") * thresholds.JETSON_SAMPLES_PER_SECOND
+        lasting -= 2 * math.sqrt(max(0.0, reading * (1 - reading)) / samples)
+    if lasting < thresholds.NOTE_SHARE or (recent is not None and recent < min(lasting, thresholds.WARNING_SHARE) / 2):
         return
     in_step = (whole.phase("step") - whole.total("peer_wait:step")) / whole.wall
-    if in_step - reading >= thresholds.IDLE_IN_STEP:
-        yield Finding(
-            "idle_in_step",
-            "warning",
-            "the GPU is idle inside the training step",
-            "remove .item(), .cpu() and CPU work from the step and its hooks; for many small kernels, "
-            'try torch.compile(model, mode="reduce-overhead")',
-            in_step - reading,
-            {
-                "summary": f"the step fills {units.percent(in_step)} of the time, "
-                f"yet the driver reads {units.percent(reading)}",
-                "phase": "step",
-                "driver_busy_fraction": reading,
-            },
-        )
+    yield Cost(max(0.0, idle) * (whole.wall - pauses), whole.wall, whole.steps, lasting).finding(
+        "idle_in_step",
+        "step",
+        "the GPU is idle inside the training step",
+        f"the step fills {units.percent(in_step)} of the time, yet the driver reads {units.percent(reading)}",
+        "remove .item(), .cpu() and CPU work from the step and its hooks; for many small kernels, "
+        'try torch.compile(model, mode="reduce-overhead")',
+        driver_busy_fraction=reading,
+    )
+
+
+def _idle_share(window: Window, environment: Environment, pauses: float) -> float | None:
+    """The least share of the time in which a step was under way and no kernel ran, leaving out `pauses` seconds."""
+    reading = driver_busy(window, environment)
+    if reading is None or window.wall <= pauses:
+        return None
+    in_step = window.phase("step") - window.total("peer_wait:step") - pauses
+    return (in_step - reading * window.wall) / (window.wall - pauses)
 
 
 def stall(evidence: Evidence) -> Iterator[Finding]:

@@ -26,6 +26,7 @@ RULES_ABOUT_SPEED: tuple[Rule, ...] = (
     overheads.slow_hook,
     overheads.slow_checkpoint,
     overheads.slow_validation,
+    overheads.slow_loop,
     overheads.gc_pauses,
     device.gpu_throttled,
     device.idle_in_step,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.costs import Cost, Evidence, waiter, without_gc
+from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter, without_gc
 from lightning_gpu_health.judge.workers import Loading, diagnose, recommend, whole_cores
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.finding import Finding
@@ -40,7 +40,8 @@ def _first_batch_share(evidence: Evidence) -> float:
     loading, whole = diagnose(evidence.whole, evidence.environment), evidence.whole
     fetches = max(1.0, whole.steps - whole.total("epochs"))
     starved = loading.wait >= thresholds.WARNING_SHARE * loading.period
-    usual = loading.workers * loading.period if loading.workers and starved else loading.wait * whole.steps / fetches
+    each = loading.wait if loading.workers else loading.load
+    usual = loading.workers * loading.period if loading.workers and starved else each * whole.steps / fetches
     return min(1.0, usual * whole.total("epochs") / (whole.phase("epoch_start") or 1.0))
 
 
@@ -54,6 +55,7 @@ def _input_cost(evidence: Evidence) -> Cost | None:
         smallest,
         last_of=3,
     )
+    cost = evidence.exposed("data_wait", cost)
     usual = cost and cost.seconds < thresholds.TAKING_A_BATCH * cost.steps and cost.share < thresholds.TAKING_SHARE
     if cost and usual and loading_now(evidence).in_process:
         return cost.at_most_a_note()
@@ -68,9 +70,12 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         "cpu": "the loader is computing",
         "storage": f"the loader reads {units.size(loading.read_bytes)} a step from storage",
         "blocked": "the loader neither computes nor reads a local disk",
+        "pin_memory": "the workers keep up, and the one thread that pins their batches does not",
         "unknown": "the signals do not say what the loader is doing",
     }[loading.cause]
-    if loading.in_process:
+    if evidence.environment.loader_uses_gpu and not loading.workers:
+        doing = "the loader uses the GPU itself"
+    elif loading.in_process and loading.cause != "pin_memory":
         doing = "the workers keep up, and the time goes to taking their batches"
     yield cost.finding(
         "input_bound",
@@ -94,8 +99,13 @@ def _input_fix(evidence: Evidence, loading: Loading) -> str:
         "cpu": "make loading cheaper: decode, resize or tokenise the samples ahead of time",
         "storage": "move the data to faster storage, or make it small enough for the page cache",
         "blocked": "find the network call, lock or sleep in the data set; copy remote data to a local disk",
+        "pin_memory": "return fewer, larger tensors and fewer bytes (uint8) from collate_fn, or try pin_memory=False",
         "unknown": "time the data set's __getitem__ and collate_fn on their own",
     }[loading.cause]
+    if environment.loader_uses_gpu and not now:
+        return f"speed up the loader: {OFF_THE_GPU}"
+    if loading.cause == "pin_memory":
+        return cheaper
     if now is None or wanted is None:
         return f"{cheaper}; or prepare batches ahead, as a DataLoader with workers does"
     if loading.in_process:
@@ -158,6 +168,7 @@ def prefetch_draining(evidence: Evidence) -> Iterator[Finding]:
 def epoch_start_stall(evidence: Evidence) -> Iterator[Finding]:
     beyond_a_batch = 1 - _first_batch_share(evidence)
     cost = evidence.weigh(lambda w: beyond_a_batch * without_gc(w, "epoch_start", w.phase("epoch_start")))
+    cost = evidence.exposed("epoch_start", cost)
     if cost is None:
         return
     loader, workers = evidence.environment.loader, evidence.record.workers.initial

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.costs import Cost, Evidence, Seconds, waiter, without_gc
+from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, Seconds, waiter, without_gc
 from lightning_gpu_health.record import units
+from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
 
 
-def _exposed(evidence: Evidence, phase: str, seconds: Seconds) -> Cost | None:
-    """A cost, as far as the device is known to have idled through it.
-
-    On CUDA a callback may queue real work, so the driver must agree. On other accelerators there is only the
-    host's clock, where whichever call waits for the device first pays for the whole step.
-    """
-    environment = evidence.environment
-    cost = evidence.weigh(lambda window: without_gc(window, phase, seconds(window)))
-    if cost is None or environment.device_type == "cpu" or (environment.device_clock and phase == "h2d_copy"):
-        return cost
-    reading = driver_busy(evidence.whole, environment)
-    if reading is not None:
-        idle = 1 - reading
-        capped = replace(cost, seconds=min(cost.seconds, idle * cost.wall), lasting=min(cost.lasting, idle))
-        return capped if idle >= thresholds.NOTE_SHARE else None
-    proven = environment.device_clock and phase != "callbacks"
-    return cost if proven else cost.at_most_a_note()
+def _exposed(
+    evidence: Evidence, phase: str, seconds: Seconds, smallest: float = thresholds.SMALLEST_COST
+) -> Cost | None:
+    return evidence.exposed(phase, evidence.weigh(lambda window: without_gc(window, phase, seconds(window)), smallest))
 
 
 def _named(evidence: Evidence, kind: str, phase: str) -> Iterator[tuple[str, str, Cost]]:
@@ -47,16 +34,38 @@ def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, environment = _exposed(evidence, "h2d_copy", lambda window: window.phase("h2d_copy")), evidence.environment
     if cost is None:
         return
-    pinned = environment.loader.pin_memory
-    if environment.device_type == "cpu":
-        fix = "nothing is copied on a CPU: move the work in transfer_batch_to_device into the data set"
-    elif environment.device_type == "cuda" and environment.driver != "jetson" and not pinned:
-        fix = "set pin_memory=True on the training DataLoader"
-    else:
-        fix = "copy fewer bytes: send uint8, and convert in on_after_batch_transfer"
+    transfer, whole = environment.transfer, evidence.whole
+    pinned = environment.loader.pin_memory if transfer.pinned is None else transfer.pinned
     summary = f"{cost.per_step()}, from {'pinned' if pinned else 'pageable'} memory"
+    casting = whole.total("cast") >= whole.phase("h2d_copy") / 4
+    if casting:
+        summary += f"; Lightning casts the batch on the host, for {units.duration(whole.total('cast') / whole.steps)}"
     message = f"{waiter(environment)} waits for each batch to be copied"
-    yield cost.finding("h2d_bound", "h2d_copy", message, summary, fix, pinned=pinned)
+    yield cost.finding(
+        "h2d_bound", "h2d_copy", message, summary, _copy_fix(environment, pinned, casting), pinned=pinned
+    )
+
+
+def _copy_fix(environment: Environment, pinned: bool, casting: bool) -> str:
+    transfer = environment.transfer
+    pinning_helps = environment.device_type == "cuda" and not environment.integrated_gpu and not pinned
+    unpinned = pinning_helps and transfer.loaded_pinned
+    if transfer.cast_to and (casting or unpinned):
+        fix = f"return {transfer.cast_to} or uint8 tensors from the data set or collate_fn"
+        return f"{fix}: under precision={environment.precision!r} other floats are cast" + (
+            ", which unpins them" if unpinned else ""
+        )
+    if casting:
+        return "move the work in the precision plugin's convert_input into the data set or collate_fn"
+    if environment.device_type == "cpu":
+        return "nothing is copied on a CPU: move the work in transfer_batch_to_device into the data set"
+    if unpinned:
+        return "on_before_batch_transfer replaces the pinned tensors: do its work in collate_fn, or after the transfer"
+    if pinning_helps and environment.loader.pin_memory:
+        return "give the batch's class a pin_memory() method: the DataLoader cannot pin it without one"
+    if pinning_helps:
+        return "set pin_memory=True on the training DataLoader"
+    return "copy fewer bytes: send uint8, and convert in on_after_batch_transfer"
 
 
 def slow_logger(evidence: Evidence) -> Iterator[Finding]:
@@ -71,7 +80,10 @@ def slow_logger(evidence: Evidence) -> Iterator[Finding]:
 
 def slow_callback(evidence: Evidence) -> Iterator[Finding]:
     for name, hook, cost in _named(evidence, "callback", "callbacks"):
-        if name.endswith("ProgressBar"):
+        bar = evidence.environment.progress_bar
+        if name in bar[:1] and "RichProgressBar" in bar:  # its refresh_rate does not spare it the work of each step
+            fix = "use TQDMProgressBar(refresh_rate=50) in its place"
+        elif name in bar[:1] and "TQDMProgressBar" in bar:
             fix = f"redraw less often: {name}(refresh_rate=50)"
         else:
             fix = f"do the work in {name}.{hook} less often, or in another thread or process"
@@ -92,21 +104,41 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
 def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
     cost = _exposed(evidence, "checkpoint", lambda window: window.phase("checkpoint"))
     if cost:
-        fix = (
-            "save less often (ModelCheckpoint(every_n_epochs=...)), leave frozen weights out, "
-            "or save in the background with Trainer(plugins=[AsyncCheckpointIO()])"
-        )
+        fix = "save less often (ModelCheckpoint(every_n_epochs=...)), or leave frozen weights out"
+        if evidence.environment.can_save_async:
+            fix += ", or save in the background with Trainer(plugins=[AsyncCheckpointIO()])"
         message = f"{waiter(evidence.environment)} waits while checkpoints are saved"
         yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix)
 
 
 def slow_validation(evidence: Evidence) -> Iterator[Finding]:
-    cost = evidence.weigh(lambda window: without_gc(window, "validation", window.total("validation_wait")))
+    cost = _exposed(evidence, "validation", lambda window: window.total("validation_wait"))
     if cost:
         summary = f"{cost.in_all()}, against {units.duration(evidence.whole.total('validation_step'))} of validating"
         fix = "speed up the validation loader (val_dataloader): give it workers, or cache its batches"
+        if "validation" in evidence.environment.gpu_phases:
+            fix = f"speed up the validation loader (val_dataloader): {OFF_THE_GPU}"
         message = f"{waiter(evidence.environment)} waits for the validation loader"
         yield cost.finding("slow_validation", "validation", message, summary, fix)
+
+
+def slow_loop(evidence: Evidence) -> Iterator[Finding]:
+    """Time that no bracket covers. Under the public hooks alone, that is nearly everything."""
+    cost = _exposed(
+        evidence, "other", lambda w: w.phase("other") - w.total("peer_wait:other"), thresholds.SMALLEST_LOOP_COST
+    )
+    if cost is None or not evidence.environment.exact_phases:
+        return
+    if evidence.whole.total("periodic:other") >= cost.seconds / 2:
+        summary = f"{cost.in_all()}, mostly between epochs"
+        fix = "time the compute() of metrics that are logged for each epoch, and how long the workers take to stop"
+    else:
+        summary = f"{cost.per_step()}, outside the loader, the step and every hook"
+        fix = (
+            "log fewer metrics with on_step=True or sync_dist=True, since Lightning computes them here; "
+            "then time any plugin or strategy of your own"
+        )
+    yield cost.finding("slow_loop", "other", f"{waiter(evidence.environment)} waits for Lightning's loop", summary, fix)
 
 
 def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
@@ -121,8 +153,9 @@ def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
             for phase, seconds in window.named("gc").items()
         )
     )
+    phase = max(pauses, key=pauses.__getitem__)
+    cost = cost if phase == "step" else evidence.exposed(phase, cost)
     if cost:
-        phase = max(pauses, key=pauses.__getitem__)
         fix = "call gc.freeze() once set-up is done, make fewer small objects per batch, and drop any gc.collect()"
         summary = f"{cost.in_all()}, mostly during {phase}"
         yield cost.finding("gc_pauses", phase, "Python's garbage collector takes the time", summary, fix)

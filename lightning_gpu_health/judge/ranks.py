@@ -18,7 +18,7 @@ _FEWEST_LAPS = 8
 _SMALLEST_LAG_MS = 3.0
 _MOST_FINDINGS = 40
 # A rank that waits for another sees these too, so they do not say who is slow.
-_ECHOES = ("slowdown", "stall", "idle_in_step")
+_ECHOES = ("slowdown", "stall", "idle_in_step", "slow_loop")
 _FIXES = {
     "step": "give every rank the same work per step (bucket batches by length), and check that rank's GPU",
     "data_wait": "find what slows that rank's loader: its shard of the data, its disk or its cores",
@@ -61,7 +61,7 @@ def join_findings(posts: Sequence[Post]) -> list[Finding]:
                 joined[joined.index(shared)] = as_symptom(shared, "straggler")
         stragglers.append(lagging)
     if any(one.is_warning for one in stragglers):
-        joined = [as_symptom(f, "straggler") if f.code in ("slowdown", "idle_in_step") else f for f in joined]
+        joined = [as_symptom(f, "straggler") if f.code in _ECHOES and f.code != "stall" else f for f in joined]
     return [*stragglers, *joined]
 
 

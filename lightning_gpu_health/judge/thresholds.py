@@ -5,6 +5,7 @@ WARNING_SHARE = 0.15
 NOTE_SHARE = 0.05
 LIVE_SHARE = 0.25  # said during training
 SMALLEST_COST = 0.001  # seconds per step; below this, it is the loop's own overhead
+SMALLEST_LOOP_COST = 0.003  # Lightning's own loop, on a slow machine
 SMALLEST_WORKER_WAIT = 0.002  # taking a ready batch from a worker costs about this much
 TAKING_A_BATCH, TAKING_SHARE = 0.006, 0.4  # and on a busy machine up to this, which is only a note below that share
 
@@ -27,7 +28,8 @@ QUEUED_FOR_A_CORE = 0.2
 CORES_IN_USE = 0.75
 
 THROTTLED_SHARE = 0.25
-IDLE_IN_STEP = 0.3
+PAUSES = 2  # so many long steps are recompiles or hiccups, and no pattern
+JETSON_SAMPLES_PER_SECOND = 20
 
 SLOWDOWN_NOTE = 1.15
 SLOWDOWN_WARNING = 1.35

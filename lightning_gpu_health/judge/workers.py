@@ -11,7 +11,7 @@ from lightning_gpu_health.judge.costs import loop_seconds, without_gc
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.window import Window
 
-Cause = Literal["cpu", "storage", "blocked", "unknown"]
+Cause = Literal["cpu", "storage", "blocked", "pin_memory", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Loading:
     workers: int
     period: float
     wait: float
+    load: float  # the host's time in the fetch, which queued work may hide from the device
     cause: Cause = "unknown"
     on_core: float | None = None  # the share of the loader's time in which it ran
     queued: float = 0.0  # and in which it waited for a core
@@ -38,7 +39,11 @@ class Loading:
     @property
     def batch_seconds(self) -> float:
         """What one batch costs one worker. While training waits, every worker is at work all the time."""
-        return self.workers * self.period * (1 - self.queued) if self.workers else self.wait * (1 - self.queued)
+        return self.busy_seconds * (1 - self.queued)
+
+    @property
+    def busy_seconds(self) -> float:
+        return self.workers * self.period if self.workers else self.load
 
 
 def diagnose(window: Window, environment: Environment) -> Loading:
@@ -63,7 +68,9 @@ def diagnose(window: Window, environment: Environment) -> Loading:
     recurring = window.total("reading_samples") >= thresholds.READING_SAMPLES * min(window.total("host_samples"), steps)
     reads = read_bytes >= thresholds.READ_BYTES_PER_STEP and recurring
     cause: Cause = "unknown"
-    if on_core is not None:
+    if in_process and environment.loader.pin_memory and environment.device_type == "cuda" and _is_idle(own, own_queued):
+        cause = "pin_memory"  # taking a pinned batch costs nothing, so a finished one can only be waiting to be pinned
+    elif on_core is not None:
         active = on_core + queued
         # Reading keeps the kernel busy, which is no computing of the loader's.
         in_kernel = min(1.0, window.total(prefix + "system_cpu") / span / on_core) if reads and on_core else 0.0
@@ -73,10 +80,12 @@ def diagnose(window: Window, environment: Environment) -> Loading:
             cause = "storage"
         elif active <= thresholds.BLOCKED and prefix + "read_bytes" in window.sums:
             cause = "blocked"
+    wait = without_gc(window, "data_wait", window.phase("data_wait")) / steps
     return Loading(
         workers=workers,
         period=loop_seconds(window) / steps,
-        wait=without_gc(window, "data_wait", window.phase("data_wait")) / steps,
+        wait=wait,
+        load=max(wait, fetching / steps) if environment.device_clock else wait,
         cause=cause,
         on_core=None if on_core is None else min(1.0, on_core),
         queued=min(0.9, queued),
@@ -86,6 +95,10 @@ def diagnose(window: Window, environment: Environment) -> Loading:
         ready=ready,
         pinned_to=_pinned_to(window, environment, workers) if queued >= thresholds.QUEUED_FOR_A_CORE else None,
     )
+
+
+def _is_idle(on_core: float | None, queued: float) -> bool:
+    return on_core is not None and on_core + queued < thresholds.COMPUTING
 
 
 def _pinned_to(window: Window, environment: Environment, workers: int) -> int | None:
@@ -102,9 +115,10 @@ def recommend(loading: Loading, environment: Environment, try_storage: bool = Fa
     """Never fewer than there are. Only a trial can tell whether storage has more to give, so advice stays low."""
     if not loading.waits or loading.in_process or loading.pinned_to:
         return loading.workers
+    if environment.loader_uses_gpu and not loading.workers:
+        return 0
     rest = max(loading.period - loading.wait, 1e-4)
-    alive = loading.workers * loading.period if loading.workers else loading.wait
-    cpu_per_step = (loading.on_core or 0.0) * alive + min(loading.training_cpu, rest)
+    cpu_per_step = (loading.on_core or 0.0) * loading.busy_seconds + min(loading.training_cpu, rest)
     best_period = max(rest, cpu_per_step / environment.cores)
     needed = math.ceil(thresholds.WORKER_HEADROOM * loading.batch_seconds / best_period)
     limits = [needed, thresholds.MOST_WORKERS, environment.loader.worker_limit]

@@ -168,7 +168,10 @@ class Tuner:
         if slots and len(waits) > 1:
             wait = loading.wait * max(waits) / (fetching or 1.0)
             workers = max(slot.in_use for slot in slots)
-            theirs = replace(loading, workers=workers, wait=wait, period=loading.period - loading.wait + wait)
+            load = loading.load * max(waits) / (fetching or 1.0)
+            theirs = replace(
+                loading, workers=workers, wait=wait, load=load, period=loading.period - loading.wait + wait
+            )
         self._meter.limit_workers()
         needed = recommend(theirs, self._record.environment, try_storage=True)
         if min(needed, self._max_workers) > theirs.workers:

@@ -8,10 +8,14 @@ from typing import Any, Optional, Protocol, Tuple
 
 from lightning_gpu_health.guard import Guard
 from lightning_gpu_health.measure.ledger import Ledger
-from lightning_gpu_health.measure.phases import QUEUED_WORK, STEP, Account, Place
+from lightning_gpu_health.measure.phases import CAST, COPY, OTHER, OWN, QUEUED_WORK, STEP, Account, Place
 
 PROBE = "cuda_events"
 POOL_SIZE = 1024
+
+_LOOP_CODE = (OTHER, OWN, CAST)  # between the fetch and the step, these queue nothing
+_SHORT_GAP = 0.0003  # seconds
+_UNKNOWN_SPAN = 2.5  # seconds allowed for a span before any has been measured
 
 Batch = Tuple[Optional[float], int]  # samples, elements
 
@@ -30,6 +34,9 @@ class Stream(Protocol):
 
     def wait_for(self, event: Any) -> None: ...
 
+    def close(self) -> None:
+        """Let go of all events."""
+
 
 @dataclass
 class _Span:
@@ -42,6 +49,12 @@ class _Span:
     skipped_steps: int = 0
     skipped_samples: float | None = 0.0
     blind: bool = False
+
+    def is_short_gap(self) -> bool:
+        """Whether only a moment of the loop's own code has run since the last event."""
+        if self.account is not None or self.blind or any(account not in _LOOP_CODE for account, _ in self.trail):
+            return False
+        return sum(seconds for _, seconds in self.trail) < _SHORT_GAP
 
 
 class DeviceClock:
@@ -56,6 +69,7 @@ class DeviceClock:
         self._open = _Span(None)
         self._origin = stream.record(None)
         self._following = True
+        self._settled_spans, self._settled_seconds = 0, 0.0
         self.failed = False
 
     def follow(self, left: Place, entered: Place, elapsed: float) -> None:
@@ -67,8 +81,17 @@ class DeviceClock:
             span.trail[-1] = (span.trail[-1][0], span.trail[-1][1] + elapsed)
         else:
             span.trail.append((left.account, elapsed))
-        if left.span is not entered.span and not self._guard.call(PROBE, self._close_span, entered.span):
+        if left.span is entered.span:
+            return
+        if entered.span in (COPY, STEP) and span.is_short_gap():  # not worth an event: it joins what follows
+            span.account = entered.span
+        elif not self._guard.call(PROBE, self._close_span, entered.span):
             self._give_up()
+
+    def queued_seconds(self) -> float:
+        """About how long the device may need for what it has been given. It makes no call into CUDA."""
+        usual = self._settled_seconds / self._settled_spans if self._settled_spans else _UNKNOWN_SPAN
+        return len(self._pending) * usual
 
     def end_step(self, samples: float | None, elements: int) -> None:
         span = self._open
@@ -122,14 +145,16 @@ class DeviceClock:
                 ready = index
         for _ in range(ready):
             event = self._pending[0].event
-            seconds = max(0.0, self._stream.seconds_between(self._origin, event))
-            self._settle(self._pending.popleft(), seconds)
-            self._free.append(self._origin)
-            self._origin = event
+            seconds = self._stream.seconds_between(self._origin, event)
+            if seconds >= 0:  # else training has moved to a stream that is ahead of the last
+                self._origin, event = event, self._origin
+            self._free.append(event)
+            self._settle(self._pending.popleft(), max(0.0, seconds))
         return True
 
     def _settle(self, span: _Span, seconds: float) -> None:
         spent = self._ledger.spent
+        self._settled_spans, self._settled_seconds = self._settled_spans + 1, self._settled_seconds + seconds
         if span.blind:  # the host was a whole pool ahead, so the device had steps to work on
             spent[STEP] += seconds
             self._ledger.skip_steps(span.skipped_steps, span.skipped_samples)
@@ -158,3 +183,4 @@ class DeviceClock:
         # Left to the collector, the events could be destroyed in a forked worker, where that aborts the process.
         self._free.clear()
         self._origin = None
+        self._stream.close()

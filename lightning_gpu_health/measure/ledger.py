@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Callable
 from zlib import crc32
 
-from lightning_gpu_health.measure.phases import COPY, FETCH, STEP, Account
+from lightning_gpu_health.measure.phases import CAST, COPY, FETCH, STEP, Account
 from lightning_gpu_health.record.observed import LAP_PHASES
 from lightning_gpu_health.record.timeline import WARMUP_STEPS, step_time_bucket
 from lightning_gpu_health.record.window import Window
@@ -36,7 +36,7 @@ class Ledger:
 
     def end_step(self, samples: float | None, elements: int) -> None:
         spent = self.spent
-        waited, stepped = spent[FETCH] + spent[COPY], spent[STEP]
+        waited, stepped = spent[FETCH] + spent[CAST] + spent[COPY], spent[STEP]
         if waited - self._waited > self._longest_wait:
             self._longest_wait = waited - self._waited
         if self.steps >= WARMUP_STEPS:

@@ -60,10 +60,15 @@ class LoaderProbe:
         iterators = [getattr(iterator, "live_iterator", iterator) for iterator in self._iterators()]
         with suppress(AttributeError, NotImplementedError):
             return [
-                iterator._send_idx - iterator._tasks_outstanding + (iterator._data_queue.qsize() if with_queued else 0)
+                iterator._send_idx - iterator._tasks_outstanding + (_finished(iterator) if with_queued else 0)
                 for iterator in iterators
             ]
         return []
+
+
+def _finished(iterator: Any) -> int:
+    """Batches that the workers are done with. With pin_memory they pass through two queues, and else through one."""
+    return sum(int(waiting.qsize()) for waiting in {iterator._worker_result_queue, iterator._data_queue})
 
 
 def _find_queue(owners: list[Any]) -> Any:

@@ -25,6 +25,7 @@ def account(phase: str, tag: str | None, periodic: bool) -> Account:
 
 FETCH = account("data_wait", None, False)
 COPY = account("h2d_copy", None, False)
+CAST = account("h2d_copy", "cast", False)
 STEP = account("step", None, False)
 OTHER = account("other", None, False)
 OWN = account("callbacks", "own", False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from typing import Callable
 
 from lightning_gpu_health.guard import Guard
@@ -13,6 +14,7 @@ from lightning_gpu_health.record.window import Window, merge
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _PATIENCE = 5.0
+_MOST_HELD = 512  # samples
 
 
 class Sampler:
@@ -24,7 +26,9 @@ class Sampler:
         self._weighing_pace = Pace(0.2, 3.0, share=0.002)
         self._driver_pace = Pace(driver.period, driver.period, share=0.01)
         self._lock = threading.Lock()
-        self._gathered: Window | None = None
+        self._gathered = Window()
+        self._held: deque[Window] = deque()  # the driver's samples, until the device's clock has got to them
+        self._covered = 0.0  # seconds for which they have been given out
         self._latest = {"host": Window(), "driver": Window()}
         self.latest = Window()
         self._ticker = Ticker("gpu-health sampler", self._pause, self._tick, self._last)
@@ -35,11 +39,17 @@ class Sampler:
     def stop(self) -> None:
         self._ticker.stop(_PATIENCE)
 
-    def take(self) -> Window | None:
-        """What was sampled since the last call."""
+    def take(self, until: float) -> Window:
+        """What was sampled since the last call; of the driver, only in the first `until` seconds of the run."""
         with self._lock:
-            gathered, self._gathered = self._gathered, None
+            while self._held and self._covered + self._held[0].weight("driver_busy") / 2 <= until:
+                self._release()
+            gathered, self._gathered = self._gathered, Window()
         return gathered
+
+    def _release(self) -> None:
+        self._covered += self._held[0].weight("driver_busy")
+        self._gathered.absorb(self._held.popleft())
 
     def _pause(self) -> float:
         paces = [self._host_pace, self._driver_pace] if self._driver.name else [self._host_pace]
@@ -73,6 +83,12 @@ class Sampler:
     def _keep(self, source: str, sample: Window | None) -> None:
         self._latest[source] = sample or Window()
         self.latest = merge(self._latest.values())
-        if sample is not None:
-            with self._lock:
-                self._gathered = merge((self._gathered, sample)) if self._gathered else sample
+        if sample is None:
+            return
+        with self._lock:
+            if source == "driver":
+                self._held.append(sample)
+            else:
+                self._gathered.absorb(sample)
+            if len(self._held) > _MOST_HELD:
+                self._release()

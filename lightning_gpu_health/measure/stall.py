@@ -29,8 +29,8 @@ class StallWatch:
         self._began = self._moved = clock.now()
         self._longest = 0.0
 
-    def look(self, steps: int) -> bool:
-        """Whether a stall has just been found."""
+    def look(self, steps: int, queued: float = 0.0) -> bool:
+        """Whether a stall has just been found. The host may be waiting for `queued` seconds of the device's work."""
         now, place = self._clock.now(), self._clock.place
         stuck = now - self._moved
         if self.stall and not self.stall.over:
@@ -49,7 +49,7 @@ class StallWatch:
             shortest *= 4
         elif place.account.phase in ("callbacks", "logging"):  # such as drawing samples now and then
             shortest *= 3
-        if (self.stall and not self.stall.over) or stuck < max(
+        if (self.stall and not self.stall.over) or stuck - 2 * queued < max(
             shortest, _TIMES_THE_MEAN * usual, _TIMES_THE_LONGEST * self._longest
         ):
             return False

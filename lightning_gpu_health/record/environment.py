@@ -17,6 +17,15 @@ class Loader:
 
 
 @dataclass
+class Transfer:
+    """The latest batch that was looked at on its way to the device. None where it held no tensor on the host."""
+
+    loaded_pinned: Optional[bool] = None  # as the loader gave it
+    pinned: Optional[bool] = None  # as it was copied
+    cast_to: Optional[str] = None  # the dtype that the precision plugin converted it to
+
+
+@dataclass
 class Environment:
     run_id: str = ""
     host: str = ""
@@ -39,3 +48,16 @@ class Environment:
     loader: Loader = field(default_factory=Loader)
     ignored: List[str] = field(default_factory=list)
     versions: Dict[str, str] = field(default_factory=dict)
+    integrated_gpu: bool = False  # its memory is the host's
+    gpu_phases: List[str] = field(default_factory=list)  # phases besides the step in which we may run kernels
+    other_streams: bool = False  # this process works on more than the training stream
+    transfer: Transfer = field(default_factory=Transfer)
+    progress_bar: List[str] = field(default_factory=list)  # its class and that class's bases
+    can_save_async: bool = True  # AsyncCheckpointIO would take effect, and is not yet in use
+
+    def add_gpu_phase(self, phase: str) -> None:
+        self.gpu_phases = sorted({*self.gpu_phases, phase})  # a new list, since reports share the old one
+
+    @property
+    def loader_uses_gpu(self) -> bool:
+        return "data_wait" in self.gpu_phases

@@ -31,6 +31,8 @@ METRICS = (
 )
 
 _NVML_PERIOD = 1.0  # each reading covers up to this many past seconds, so a shorter run has none of its own
+_READING_ERROR = 0.1
+_MAY_QUEUE_WORK = ("step", "callbacks", "other")
 
 
 def driver_busy(window: Window, environment: Environment) -> float | None:
@@ -43,10 +45,31 @@ def driver_busy(window: Window, environment: Environment) -> float | None:
 
 def working_share(window: Window, environment: Environment) -> float:
     """The share of the window in which the device can have worked. Waiting for other ranks is no work."""
-    working = window.phase("step") + window.total("validation_step") - window.total("peer_wait:step")
-    if environment.device_clock:  # a callback may queue real work, and events cannot tell that from idling
-        working += window.phase("callbacks") + window.phase("other") - window.total("peer_wait:other")
+    if environment.device_clock:
+        idle = sum(_idle_seconds(window, phase) for phase in window.seconds if proves_idle(phase, environment))
+        working = window.wall - idle - sum(window.named("peer_wait").values())
+    else:
+        working = window.phase("step") + window.total("validation_step") - window.total("peer_wait:step")
     return min(1.0, max(0.0, working / window.wall))
+
+
+def proves_idle(phase: str, environment: Environment) -> bool:
+    """Whether our events show that this process ran no kernel in the phase, or, of validation, in its waits."""
+    if not environment.device_clock or environment.other_streams or phase in _MAY_QUEUE_WORK:
+        return False
+    return ("data_wait" if phase == "epoch_start" else phase) not in environment.gpu_phases
+
+
+def _idle_seconds(window: Window, phase: str) -> float:
+    return window.total("validation_wait") if phase == "validation" else window.phase(phase)
+
+
+def unexplained_busy(window: Window, environment: Environment, reading: float | None) -> bool:
+    """Whether the driver reads clearly more than this process can have worked. NCCL's waiting reads as work."""
+    if reading is None or not environment.device_clock or window.wall <= 0:
+        return False
+    waiting = sum(window.named("peer_wait").values()) / window.wall
+    return reading > working_share(window, environment) + waiting + _READING_ERROR
 
 
 def busy(window: Window, environment: Environment, reading: float | None) -> tuple[float | None, BusySource]:

@@ -19,6 +19,7 @@ CODES = (
     "slow_hook",
     "slow_checkpoint",
     "slow_validation",
+    "slow_loop",
     *LEAK_CODES,
     "gc_pauses",
     "anomaly_mode",

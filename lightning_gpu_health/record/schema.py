@@ -26,7 +26,7 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def from_plain(kind: type[T], value: object) -> T:
-    """Build `kind` from parsed JSON. Unknown keys are left out; every field must be there."""
+    """Build `kind` from parsed JSON. Unknown keys are left out, and a missing one takes its field's default."""
     return cast(T, _build(kind, value, ""))
 
 
@@ -58,10 +58,10 @@ def _build(kind: Any, value: Any, where: str) -> Any:
     prefix = f"{where}." if where else ""
     if origin is dict:
         return {key: _build(parts[1], item, prefix + key) for key, item in value.items()}
-    for name in parts:
-        if name not in value:
-            raise WrongShape(f"{prefix}{name} is missing")
-    return kind(**{name: _build(part, value[name], prefix + name) for name, part in parts.items()})
+    for field in dataclasses.fields(kind):
+        if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
+            raise WrongShape(f"{prefix}{field.name} is missing")
+    return kind(**{name: _build(part, value[name], prefix + name) for name, part in parts.items() if name in value})
 
 
 def _number(kind: Any, value: Any, where: str) -> Any:

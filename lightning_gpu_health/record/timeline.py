@@ -62,6 +62,11 @@ class Timeline:
                 return float(2 ** (bucket / BUCKETS_PER_DOUBLING))
         return None
 
+    def longest_steps(self, count: int) -> list[float]:
+        """The seconds of the longest steps after warm-up, the longest first."""
+        steps = sum(self.step_times.values())
+        return [self.step_time((steps - index - 0.5) / steps) or 0.0 for index in range(min(count, steps))]
+
     def _width(self, first_step: int) -> int:
         if first_step < WARMUP_STEPS:
             return min(_NARROWEST, WARMUP_STEPS - first_step)

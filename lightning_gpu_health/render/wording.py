@@ -6,9 +6,10 @@ import os
 import shlex
 import unicodedata
 
-from lightning_gpu_health.record import units
+from lightning_gpu_health.record import figures, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import ENOUGH_STEPS, Check, GateResult, Rank, Report
+from lightning_gpu_health.record.window import merge
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -86,6 +87,10 @@ def remarks(report: Report) -> list[str]:
         said.append("Times are the host's: queued work may be charged to a later phase.")
     elif report.busy_source == "cuda_events":
         said.append("Without the driver's readings, idle time inside the step cannot be seen.")
+    steady = merge(report.timeline.steady)
+    reading = figures.driver_busy(steady, environment)
+    if reading and figures.unexplained_busy(steady, environment, reading):
+        said.append(f"The driver reads {units.percent(min(reading, 1.0))}: another process seems to share this GPU.")
     short, long = report.timeline.step_time(0.05), report.timeline.step_time(0.95)
     if (
         short

@@ -1,50 +1,21 @@
 """Real offline runs, read back from their files."""
 
 import json
-import struct
-from pathlib import Path
 
 import pytest
 from pytorch_lightning.loggers import WandbLogger
 
 from lightning_gpu_health import Gate, GateFailed, GpuHealth
 from tests.support.training import Logs, fit, loader
+from tests.support.wandb_files import AXIS, Stored
 
 wandb = pytest.importorskip("wandb")
-AXIS = "trainer/global_step"
 
 
-class Stored:
-    """Finishes the run, and parses its log: blocks of 32 KiB that hold chunks of protobuf records."""
-
-    def __init__(self, run):
-        from wandb.proto.wandb_internal_pb2 import Record
-
-        self.files = Path(run.dir)
-        run.finish()
-        data, position, message, self.records = next(self.files.parent.glob("*.wandb")).read_bytes(), 7, b"", []
-        while position + 7 <= len(data):
-            if (left := 32768 - position % 32768) < 7:
-                position += left
-                continue
-            _, length, kind = struct.unpack_from("<IHB", data, position)
-            message += data[position + 7 : position + 7 + length]
-            position += 7 + length
-            if kind in (1, 4):
-                self.records.append(Record.FromString(message))
-                message = b""
-        self.rows = [self._items(history.item) for history in self.of("history")]
-        self.summary = {key: value for one in self.of("summary") for key, value in self._items(one.update).items()}
-
-    def of(self, kind):
-        return [getattr(record, kind) for record in self.records if record.WhichOneof("record_type") == kind]
-
-    def column(self, name):
-        return {row[AXIS]: row[name] for row in self.rows if name in row}
-
-    @staticmethod
-    def _items(items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+def finish(run):
+    files = run.dir
+    run.finish()
+    return Stored(files)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +32,7 @@ def test_a_run_read_back(clock, tmp_path, started_by):
     health = GpuHealth(alerts=started_by == "the user")
     report = fit(Logs(0.01, clock.sleep), loader(150, 0.03, clock.sleep), health=health, logger=logger)
     assert (tmp_path / logger.name / logger.version / "gpu_health/report.json").exists()
-    stored = Stored(logger.experiment)
+    stored = finish(logger.experiment)
     assert list(stored.column("gpu_health/data_wait_ms")) == list(stored.column("loss")) == [49, 99, 149]
     assert stored.column("gpu_health/data_wait_ms")[99] == pytest.approx(30)
     axes = {metric.name: metric.step_metric for metric in stored.of("metric")}
@@ -85,7 +56,7 @@ def test_a_run_read_back(clock, tmp_path, started_by):
 def test_the_loggers_prefix(clock, tmp_path):
     logger = WandbLogger(save_dir=tmp_path, prefix="fold1")
     fit(Logs(0.01, clock.sleep), loader(50), logger=logger)
-    stored = Stored(logger.experiment)
+    stored = finish(logger.experiment)
     assert "fold1-gpu_health/step_ms" in {metric.name for metric in stored.of("metric")} & set(stored.rows[0])
     assert stored.summary["fold1-gpu_health/verdict"] == "no warnings"
 
@@ -100,6 +71,6 @@ def test_a_run_that_fails_its_gate_still_logs_its_model(clock, tmp_path):
             logger=logger,
             enable_checkpointing=True,
         )
-    stored = Stored(logger.experiment)
+    stored = finish(logger.experiment)
     assert [artifact.type for artifact in stored.of("artifact")].count("model") == 1
     assert stored.summary["gpu_health/gate"] == "fail"

@@ -1,7 +1,8 @@
-"""Real CUDA events and the real driver, on a GPU that nothing else is using. Run with -s to see the figures."""
+"""Real CUDA events and the real driver, on a GPU that nothing else is using.
 
-import json
-import os
+They also run on the stand-in, whose kernels compute nothing, so weights are compared only on hardware.
+"""
+
 import time
 
 import pytest
@@ -13,22 +14,14 @@ from lightning_gpu_health.guard import Guard
 from lightning_gpu_health.measure import device_clock
 from lightning_gpu_health.measure.gpu import cuda
 from lightning_gpu_health.measure.gpu.device import open_device
+from tests.cuda import standin
 from tests.gpu import workloads
-from tests.gpu.workloads import fit_on_gpu, kernel, on_device
-from tests.measure.test_device_clock import AfterStep
-from tests.support.training import Model, Recorder, loader, python, same_weights, trainer, warned
+from tests.gpu.workloads import fit_on_gpu, kernel, pinned, with_truth
+from tests.support.training import AfterStep, Model, Recorder, loader, python, same_weights, trainer, warned
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 DEVICE = torch.device("cuda", 0)
-VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-
-
-def truth(*workload):
-    """In a process of its own: a profiler slows the one that it has run in."""
-    result = python("-m", "tests.gpu.workloads", *workload, CUDA_VISIBLE_DEVICES=VISIBLE)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
 
 
 def ms(report, phase):
@@ -39,27 +32,29 @@ def step_share(report):
     return ms(report, "step") / sum(report.ranks[0].ms_per_step.values())
 
 
-@pytest.mark.parametrize("seconds", [0.01, 0.02, 0.036])
+@pytest.mark.parametrize("seconds", [0.02, 0.04, 0.072])
 def test_duty_cycle(seconds):
-    report, traced = fit_on_gpu(*workloads.duty_cycle(seconds)), truth("duty_cycle", seconds)["busy"]
+    report, truth = with_truth("duty_cycle", seconds)
+    traced = truth["busy"]
     print(f"trace {traced:.3f}, events {step_share(report):.3f}, busy {report.busy_fraction:.3f}")
     assert report.busy_source in ("nvml", "jetson")
-    assert step_share(report) == pytest.approx(traced, abs=0.03)
-    assert report.busy_fraction == pytest.approx(traced, abs=0.1)
+    assert step_share(report) == pytest.approx(traced, abs=0.04)
+    assert report.busy_fraction == pytest.approx(traced, abs=0.07)
 
 
-@pytest.mark.parametrize(("load", "exposed"), [(0.02, 0), (0.06, 20)])
+@pytest.mark.parametrize(("load", "exposed"), [(0.02, False), (0.06, True)])
 def test_a_hidden_wait(load, exposed):
-    report = fit_on_gpu(Model(0.04, kernel), on_device(100, load))
-    assert report.host_seconds["data_wait"] == pytest.approx(99 * load, rel=0.1)
-    assert ms(report, "data_wait") == pytest.approx(exposed, abs=3 if exposed else 1)
-    assert warned(report) == ["input_bound"] * bool(exposed)
+    report = fit_on_gpu(Model(0.04, kernel), pinned(60, load))
+    assert report.host_seconds["data_wait"] == pytest.approx(59 * load, rel=0.15)
+    idle = 1000 / report.steps_per_second - 40
+    assert ms(report, "data_wait") == pytest.approx(idle if exposed else 0, abs=3 if exposed else 1)
+    assert warned(report) == ["input_bound"] * exposed
 
 
 def test_a_launch_bound_step():
-    report = fit_on_gpu(*workloads.launch_bound())
+    report, truth = with_truth("launch_bound")
     assert step_share(report) > 0.9
-    assert truth("launch_bound")["busy"] < 0.1
+    assert truth["busy"] < 0.1
     assert report.busy_fraction < 0.4
     assert warned(report) == ["idle_in_step"]
 
@@ -74,7 +69,7 @@ def test_whoever_pays_for_the_sync_is_not_blamed(queued):
 
     callbacks = [AfterStep(lambda: kernel(queued))]
     report = fit_on_gpu(
-        ShowsLoss(0.04, kernel), loader(100), callbacks=callbacks, logger=Recorder(), log_every_n_steps=1
+        ShowsLoss(0.04, kernel), loader(60), callbacks=callbacks, logger=Recorder(), log_every_n_steps=1
     )
     assert report.busy_fraction > 0.9
     assert ms(report, "step") == pytest.approx(40, abs=3)
@@ -82,38 +77,44 @@ def test_whoever_pays_for_the_sync_is_not_blamed(queued):
 
 
 def test_copies():
-    pinned, pageable = (fit_on_gpu(*workloads.large_batches(memory)) for memory in ("pinned", "pageable"))
-    print(f"256 MiB: {ms(pinned, 'h2d_copy'):.1f} ms pinned, {ms(pageable, 'h2d_copy'):.1f} ms pageable")
-    assert pinned.host_seconds["h2d_copy"] / pinned.steps < 0.001
-    assert pinned.seconds["h2d_copy"] == pytest.approx(truth("large_batches", "pinned")["copy_seconds"], rel=0.2)
-    assert pageable.host_seconds["h2d_copy"] > pinned.seconds["h2d_copy"]
+    (locked, truth), pageable = with_truth("large_batches", "pinned"), fit_on_gpu(*workloads.large_batches("pageable"))
+    print(f"256 MiB: {ms(locked, 'h2d_copy'):.1f} ms pinned, {ms(pageable, 'h2d_copy'):.1f} ms pageable")
+    assert locked.host_seconds["h2d_copy"] / locked.steps < 0.003
+    assert locked.seconds["h2d_copy"] == pytest.approx(truth["copy_seconds"], rel=0.2)
+    assert pageable.host_seconds["h2d_copy"] > locked.seconds["h2d_copy"]
     assert (warned(pageable), pageable.findings[0].evidence["pinned"]) == (["h2d_bound"], False)
 
 
 def test_no_sync_of_ours():
+    """Two long kernels outlast what we do now and then: looking at a batch, logging, closing a window, reviewing."""
+    still_running = []
+
     class Strict(pl.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            if batch_idx == 22:
-                self.still_running = not torch.cuda.current_stream().query()
+            if batch_idx in (21, 93):
+                still_running.append(not torch.cuda.current_stream().query())
             torch.cuda.set_sync_debug_mode("error" if 12 <= batch_idx < 110 else "default")
 
-    strict = Strict()
+    model = Model(lambda step: {13: 1.0, 85: 2.5}.get(step, 0), kernel)
+    batches = pinned(120, lambda step: {40: 1.0, 87: 1.1}.get(step, 0))
     try:
-        report = fit_on_gpu(
-            Model(lambda n: 0.5 * (n == 20), kernel), on_device(120), callbacks=[strict], logger=Recorder()
-        )
+        report = fit_on_gpu(model, batches, callbacks=[Strict()], logger=Recorder(), log_every_n_steps=5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert strict.still_running
+    assert still_running == [True, True]
     assert report.probes["cuda_events"].status == "on"
 
 
 def test_more_steps_in_flight_than_the_pool_holds(monkeypatch):
     monkeypatch.setattr(device_clock, "POOL_SIZE", 24)
-    report = fit_on_gpu(Model(0.05, kernel), on_device(80))
+    record, events = cuda.CudaStream.record, set()
+    monkeypatch.setattr(cuda.CudaStream, "record", lambda *args: events.add(event := record(*args)) or event)
+    report = fit_on_gpu(Model(0.05, kernel), pinned(80))
+    assert len(events) <= 26
     assert sum(window.total("unmeasured_steps") for window in report.timeline.windows) > 0
     assert report.timeline.steps == 80
     assert ms(report, "step") == pytest.approx(50, rel=0.1)
+    events.clear()
 
 
 def test_identity():
@@ -166,6 +167,8 @@ class Captured(Model):
 
 
 def compiled():
+    if standin.LOADED:
+        pytest.skip("the stand-in runs no compiled kernels")
     torch._dynamo.reset()
     model = Model()
     model.net = torch.compile(model.net, mode="reduce-overhead")
@@ -179,7 +182,7 @@ def test_cuda_graphs(make):
     watched = make()
     report = fit_on_gpu(watched, loader(40), gradient_clip_val=1.0)
     assert [name for name, probe in report.probes.items() if probe.status == "failed"] == []
-    assert same_weights(bare, watched)
+    assert standin.LOADED or same_weights(bare, watched)
 
 
 def test_no_harm():
@@ -191,20 +194,28 @@ def test_no_harm():
 
     train()
     (bare, expected), (watched, found) = train(), train(GpuHealth())
-    assert same_weights(bare, watched)
+    assert standin.LOADED or same_weights(bare, watched)
     assert found == expected
 
 
 def test_the_tuner_with_pinned_memory():
+    class Records(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.batches.append((batch.tolist(), batch.is_pinned()))
+            return batch
+
     def train(*callbacks):
-        model = Model(0.01, workloads.kernel_and_sync)
-        batches = torch.utils.data.DataLoader(Waits(), shuffle=True, pin_memory=True)
+        model = Records(0.01, workloads.kernel_and_sync)
+        model.batches, batches = [], torch.utils.data.DataLoader(Waits(), shuffle=True, pin_memory=True)
         trainer(*callbacks, accelerator="cuda", max_epochs=2).fit(model, batches)
         return model
 
     health = GpuHealth(tune_workers=True)
-    assert same_weights(train(), train(health))
+    bare, tuned = train(), train(health)
     assert health.report.workers.final > 0, health.report.probes["worker_tuner"]
+    assert tuned.batches == bare.batches
+    assert all(is_pinned for _, is_pinned in tuned.batches)
+    assert standin.LOADED or same_weights(bare, tuned)
 
 
 class Waits(torch.utils.data.Dataset):

@@ -1,13 +1,15 @@
 """Runs whose device time is known. As a script, it prints one run's true times, from a profiler trace."""
 
 import json
+import os
 import sys
 import time
 from functools import lru_cache
 
 import torch
 
-from tests.support.training import Model, fit, loader, trainer
+from tests.cuda import standin
+from tests.support.training import AfterStep, Model, fit, loader, python, trainer
 
 
 @lru_cache(maxsize=None)
@@ -30,14 +32,18 @@ def kernel_and_sync(seconds):
     torch.cuda.synchronize()
 
 
-def on_device(length, load=0.0):
+def pinned(length, load=0.0):
     batches = loader(length, load)
-    batches.dataset.inputs = batches.dataset.inputs.cuda()
+    batches.dataset.inputs = batches.dataset.inputs.pin_memory()
     return batches
 
 
 def duty_cycle(seconds):
-    return Model(float(seconds), kernel_and_sync), loader(100, 0.04 - float(seconds))
+    class KeepsInStep(Model):
+        def on_train_batch_end(self, *args):
+            torch.cuda.synchronize()
+
+    return KeepsInStep(float(seconds), kernel), loader(60, 0.08 - float(seconds))
 
 
 def launch_bound():
@@ -46,7 +52,7 @@ def launch_bound():
             kernel(1e-5)
             time.sleep(0.001)
 
-    return Model(1, tiny_kernels), on_device(100)
+    return Model(1, tiny_kernels), pinned(100)
 
 
 def large_batches(memory):
@@ -55,13 +61,28 @@ def large_batches(memory):
             return super().loss(batch[:4, :8])
 
     batch = torch.ones(8192, 8192)  # 256 MiB
-    batches = [batch.pin_memory() if memory == "pinned" else batch] * 120
+    batches = [batch.pin_memory() if memory == "pinned" else batch] * 60
     return TakesACorner(0.02, kernel_and_sync), torch.utils.data.DataLoader(batches, batch_size=None)
 
 
 def fit_on_gpu(model, batches, **settings):
     _cycles_per_second()
     return fit(model, batches, accelerator="cuda", **settings)
+
+
+def with_truth(name, *args):
+    """A workload's report, and its true times."""
+    ends = []
+    callbacks = [AfterStep(lambda: ends.append(standin.idle_at()))] if standin.LOADED else []
+    report = fit_on_gpu(*globals()[name](*args), callbacks=callbacks)
+    if standin.LOADED:
+        first, last = ends[0], ends[-1]
+        busy = standin.kernel_seconds(first, last) / (last - first)
+        return report, {"busy": busy, "copy_seconds": standin.copy_seconds(first, last)}
+    # In a process of its own: a profiler slows the one that it has run in.
+    result = python("-m", __name__, name, *args, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    assert result.returncode == 0, result.stderr
+    return report, json.loads(result.stdout.splitlines()[-1])
 
 
 def main(name, *args):

@@ -3,12 +3,11 @@
 import weakref
 
 import pytest
-import pytorch_lightning as pl
 
 from lightning_gpu_health.leaks.heap import collector_paused
 from lightning_gpu_health.measure import device_clock
 from tests.support.device import Event, simulate, use_device
-from tests.support.training import Logs, Model, Recorder, finding, fit, flat, loader, warned
+from tests.support.training import AfterStep, Logs, Model, Recorder, finding, fit, flat, loader, warned
 
 
 def launches(gpu, kernel, host=0.002):
@@ -20,14 +19,6 @@ def launches(gpu, kernel, host=0.002):
         gpu.clock.sleep(host)
 
     return {"step": 1, "sleep": step}
-
-
-class AfterStep(pl.Callback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_train_batch_end(self, *args):
-        self.action()
 
 
 def test_a_wait_hidden_by_queued_work_is_no_wait(monkeypatch, clock):
@@ -71,45 +62,12 @@ def test_case_23_a_call_that_waits_for_the_step_is_not_blamed(monkeypatch, clock
     assert report.findings == []
 
 
-def test_a_callback_that_queues_real_work_is_not_blamed(monkeypatch, clock):
-    gpu = simulate(monkeypatch, clock)
-    average = AfterStep(lambda: (gpu.launch(0.02), gpu.synchronize()))
-    report = fit(Model(**launches(gpu, 0.04)), loader(100), callbacks=[average])
-    assert report.seconds["callbacks"] == pytest.approx(2.0)
-    assert report.busy_fraction > 0.95
-    assert report.findings == []
-
-
 @pytest.mark.parametrize(("with_driver", "severity"), [(True, "warning"), (False, "note")])
 def test_an_idle_callback_is_blamed_only_if_the_driver_agrees(monkeypatch, clock, with_driver, severity):
     gpu = simulate(monkeypatch, clock, with_driver)
     report = fit(Model(**launches(gpu, 0.02)), loader(100), callbacks=[AfterStep(lambda: clock.sleep(0.048))])
     assert report.seconds["callbacks"] == pytest.approx(3.0)
     assert finding(report, "slow_callback").severity == severity
-
-
-def test_idle_in_step(monkeypatch, clock):
-    gpu = simulate(monkeypatch, clock)
-    report = fit(Model(**launches(gpu, 0.003, host=0.03)), loader(100))
-    assert report.busy_fraction == pytest.approx(0.1, abs=0.02)
-    assert warned(report) == ["idle_in_step"]
-    assert report.findings[0].lost_fraction == pytest.approx(0.9, abs=0.02)
-
-
-@pytest.mark.parametrize("pinned", [False, True])
-def test_h2d_bound(monkeypatch, clock, pinned):
-    gpu = simulate(monkeypatch, clock, with_driver=False)
-
-    class Copies(Model):
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            gpu.launch(0.03)
-            return batch
-
-    report = fit(Copies(**launches(gpu, 0.02)), loader(100, pin_memory=pinned))
-    assert report.seconds["h2d_copy"] == pytest.approx(3.0)
-    assert warned(report) == ["h2d_bound"]
-    assert report.findings[0].evidence["pinned"] is pinned
-    assert ("pin_memory" in report.findings[0].fix) is not pinned
 
 
 def test_a_host_that_runs_a_whole_pool_ahead(monkeypatch, clock):
@@ -143,6 +101,13 @@ def test_on_mps_a_call_that_may_be_waiting_for_the_device_is_only_a_note(monkeyp
     report = fit(Model(0.002, clock.sleep), loader(100), callbacks=[AfterStep(lambda: clock.sleep(0.028))])
     assert (report.busy_source, warned(report)) == ("host", [])
     assert "Times are the host's" in capsys.readouterr().out
+
+
+def test_on_mps_a_wait_for_the_loader_may_be_hidden_and_is_only_a_note(monkeypatch, clock):
+    use_device(monkeypatch, kind="mps")
+    report = fit(Model(0.002, clock.sleep), loader(100, 0.03, clock.sleep))
+    assert warned(report) == []
+    assert "may have had work meanwhile" in finding(report, "input_bound").evidence["summary"]
 
 
 def test_no_step_is_logged_twice_although_the_device_lags(monkeypatch, clock):

@@ -4,14 +4,13 @@ import ctypes
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_gpu_health.guard import Guard
-from lightning_gpu_health.measure.gpu import cuda, jetson
-from lightning_gpu_health.measure.gpu.device import open_device, open_driver
+from lightning_gpu_health.measure.gpu import jetson
+from lightning_gpu_health.measure.gpu.device import open_driver
 from tests.support.device import SimulatedGpu, use_device
 from tests.support.training import ROOT, Model, Recorder, finding, fit, loader, python, warned
 
@@ -37,7 +36,7 @@ def stub(library):
         for name, value in values.items():
             variable(name).value = value
 
-    steer(error=0, count=2, mig=0, clock=1900, reasons=0)
+    steer(error=0, count=2, mig=0, clock=1900, reasons=0, old=0, processes=1)
     yield steer
     assert variable("starts").value == 0  # one shutdown for each start
 
@@ -48,6 +47,14 @@ def test_the_gpu_is_matched_by_uuid_not_by_index(stub):
     driver.close()
     assert (sample.mean("driver_busy"), sample.peaks["gpu_memory_mb"]) == (0.77, 3000)
     assert (sample.mean("gpu_power_w"), sample.mean("gpu_clock_mhz"), driver.max_clock_mhz) == (250, 1900, 2000)
+
+
+def test_a_driver_without_the_second_memory_call(stub):
+    stub(old=1, processes=2)
+    driver = open_driver(Guard(), lambda: "second")
+    sample = driver.sample(0.5)
+    driver.close()
+    assert (sample.peaks["gpu_memory_mb"], sample.peaks["gpu_processes"]) == (3400, 2)
 
 
 @pytest.mark.parametrize(("reasons", "held"), [(0x1, 0), (0x4, 0), (0x8, 1), (0x20, 1), (0x44, 1), (0x80, 1)])
@@ -82,15 +89,22 @@ class RealTime:
     now, sleep = staticmethod(time.perf_counter), staticmethod(time.sleep)
 
 
-def test_a_throttled_gpu(stub, monkeypatch):
-    stub(reasons=0x40, clock=1000)
+@pytest.mark.parametrize(("free", "lost"), [(1250, pytest.approx(0.15, abs=0.07)), (None, None)])
+def test_a_throttled_gpu_is_held_against_the_clock_that_it_reached(stub, monkeypatch, free, lost):
+    """NVML's maximum of 2,000 MHz would make the loss a half."""
+
+    def step(number):
+        stub(**{"reasons": 0, "clock": free} if free and number < 15 else {"reasons": 0x40, "clock": 1000})
+        return 0.03
+
+    step(0)
     use_device(monkeypatch, SimulatedGpu(RealTime), lambda guard: open_driver(guard, lambda: "second"))
     logger = Recorder()
-    report = fit(Model(0.03), loader(90), logger=logger)
+    report = fit(Model(step), loader(100), logger=logger)
     assert (report.busy_source, report.busy_fraction) == ("nvml", pytest.approx(0.77))
-    assert warned(report) == ["gpu_throttled"]
-    assert report.findings[0].lost_fraction == pytest.approx(0.5, abs=0.15)
-    logged = {key.split("/")[1]: value for key, value in logger.rows[0][1].items()}
+    found = finding(report, "gpu_throttled")
+    assert (found.severity, found.lost_fraction) == ("warning", lost)
+    logged = {key.split("/")[1]: value for key, value in logger.rows[-1][1].items()}
     expected = {"busy_fraction_min": 0.77, "gpu_memory_mb": 3000, "gpu_power_w": 250, "gpu_clock_mhz": 1000}
     assert {key: logged[key] for key in expected} == pytest.approx(expected)
 
@@ -127,6 +141,14 @@ def test_jetson_load_is_per_mille(sysfs, folder):
     assert (driver.name, driver.sample(0.1).mean("driver_busy")) == ("jetson", pytest.approx(0.057))
 
 
+@pytest.mark.parametrize("folder", ["devices/gpu.0", "class/devfreq/17000000.gv11b/device"])
+def test_jetson_clock(sysfs, folder):
+    sysfs(f"{folder}/of_node/name", b"gv11b\0")
+    sysfs(f"{folder}/load", b"57\n")
+    sysfs(f"{folder}/devfreq/17000000.gv11b/cur_freq", b"1109250000\n")
+    assert open_driver(Guard(), lambda: None).sample(0.1).mean("gpu_clock_mhz") == pytest.approx(1109.25)
+
+
 def test_case_4_a_jetson_with_a_slow_card(sysfs, monkeypatch, cold_file):
     def busy_for(load, seconds):
         sysfs("devices/gpu.0/load", b"%d\n" % load)
@@ -146,49 +168,6 @@ def test_case_4_a_jetson_with_a_slow_card(sysfs, monkeypatch, cold_file):
     assert found.fix.startswith("move the data to faster storage")
     assert "pin_memory" not in found.fix
     assert report.workers.recommended <= 2
-
-
-def test_the_cuda_path_with_torchs_events_replaced(monkeypatch, clock):
-    """Runs our calls into torch.cuda, which no CPU machine can, against stand-ins with their documented rules."""
-    gpu = SimulatedGpu(clock)
-
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-            self.inner = None
-
-        def record(self, stream):
-            assert stream == "training stream"
-            self.inner = gpu.record(self.inner)
-
-        def query(self):
-            return gpu.is_done(self.inner)
-
-        def elapsed_time(self, other):
-            return 1000 * gpu.seconds_between(self.inner, other.inner)
-
-        def synchronize(self):
-            gpu.wait_for(self.inner)
-
-    stand_ins = {
-        "Event": Event,
-        "current_stream": lambda device: "training stream",
-        "is_current_stream_capturing": lambda: False,
-        "get_device_name": lambda device: "Stand-in",
-        "get_device_properties": lambda device: object(),
-        "memory_stats": lambda device: {"reserved_bytes.all.current": 5e8},
-    }
-    for name, value in stand_ins.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(
-        "lightning_gpu_health.callbacks.run.open_device", lambda _, g: open_device(torch.device("cuda", 0), g)
-    )
-    logger = Recorder()
-    report = fit(Model(0.04, gpu.launch), loader(60, 0.06, clock.sleep), logger=logger)
-    assert (report.environment.device, report.busy_source) == ("Stand-in", "cuda_events")
-    assert report.busy_fraction == pytest.approx(2 / 3)
-    assert logger.rows[0][1]["gpu_health/gpu_memory_mb"] == 500
-    assert not Path("/dev/nvidiactl").exists() and cuda.uuid_from_driver(0) is None
 
 
 def test_gpu_unused(monkeypatch):

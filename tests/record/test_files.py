@@ -31,10 +31,19 @@ def assert_refused(result, *words):
     assert all(word in result.output for word in words), result.output
 
 
+def holds(now, stored):
+    """Whether all that was stored is still there. Keys may have been added."""
+    if isinstance(stored, dict):
+        return all(key in now and holds(now[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
+    return now == stored
+
+
 @pytest.mark.smoke
 def test_format_1_opens_whole():
     assert check().exit_code == 1
-    assert json.loads(to_json(files.load_report("."))) == json.loads(REPORT)
+    assert holds(json.loads(to_json(files.load_report("."))), json.loads(REPORT))
     assert json.loads(to_json(files.load_baseline("baseline.json"))) == json.loads(BASELINE)
 
 

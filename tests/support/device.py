@@ -51,6 +51,9 @@ class SimulatedGpu:
         self.waits += 1
         self.clock.sleep(max(0.0, event.time - self.clock.now()))
 
+    def close(self):
+        pass
+
 
 class SimulatedDriver(Driver):
     """Reads the truth, in the fake clock's time."""

@@ -2,7 +2,7 @@
 #include <stdint.h>
 #include <string.h>
 
-int stub_starts, stub_error, stub_count = 2, stub_mig;
+int stub_starts, stub_error, stub_count = 2, stub_mig, stub_old, stub_processes = 1;
 unsigned stub_busy[2] = {11, 77}, stub_clock = 1900;
 uint64_t stub_reasons;
 
@@ -27,8 +27,19 @@ int nvmlDeviceGetUtilizationRates(int *handle, unsigned *rates) {
 }
 
 int nvmlDeviceGetMemoryInfo(int *handle, uint64_t *memory) {
-    memory[0] = 16000000000; memory[1] = 13000000000; memory[2] = 3000000000;
+    memory[0] = 16000000000; memory[1] = 12600000000; memory[2] = 3400000000;
     return 0;
+}
+
+/* This version leaves out the 400 MB that the driver has reserved. */
+int nvmlDeviceGetMemoryInfo_v2(int *handle, uint64_t *memory) {
+    memory[1] = 16000000000; memory[2] = 400000000; memory[3] = 12600000000; memory[4] = 3000000000;
+    return stub_old ? 3 : 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(int *handle, unsigned *count, void *processes) {
+    *count = stub_processes;
+    return processes ? 0 : 7; /* too little room */
 }
 
 int nvmlDeviceGetPowerUsage(int *handle, unsigned *milliwatts) { *milliwatts = 250000; return 0; }

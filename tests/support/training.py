@@ -102,6 +102,14 @@ class Validates(Model):
         self.log("val_loss", self.loss(batch))
 
 
+class AfterStep(pl.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_batch_end(self, *args):
+        self.action()
+
+
 class Recorder(pl.loggers.Logger):
     """A custom logger that keeps what it is given, and may be slow."""
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import platform
+import sys
 import uuid
 from typing import Any
 
@@ -10,27 +12,54 @@ import torch
 
 
 class CudaStream:
-    """The stream that training is on when it begins."""
+    """The stream that training is on. It is followed if the user's code sets another."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)
+        self._index, self._handle = self._stream.device_index, self._stream.cuda_stream
+        self._flushes = submits_in_batches()
+        self._latest: Any = None
+        self._left_behind: list[Any] = []  # the last event on each earlier stream, until it is done
 
     def record(self, used: Any) -> Any:
-        event = torch.cuda.Event(enable_timing=True) if used is None else used
+        if self._current_handle() != self._handle:
+            self._left_behind += [] if self._latest is None else [self._latest]
+            self._stream = torch.cuda.current_stream(self._index)
+            self._handle = self._stream.cuda_stream
+        event = self._latest = torch.cuda.Event(enable_timing=True) if used is None else used
         event.record(self._stream)
+        if self._flushes:
+            self._stream.query()
         return event
 
     def is_done(self, event: Any) -> bool:
-        return bool(event.query())
+        """Whether this event is complete, and all that were recorded before it."""
+        if self._left_behind:
+            self._left_behind = [last for last in self._left_behind if not last.query()]
+        return not self._left_behind and bool(event.query())
 
     def seconds_between(self, first: Any, second: Any) -> float:
         return float(first.elapsed_time(second)) / 1000
 
     def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_current_stream_capturing())
+        """The default stream, whose handle is 0, cannot be captured."""
+        return self._current_handle() != 0 and bool(torch.cuda.is_current_stream_capturing())
 
     def wait_for(self, event: Any) -> None:
-        event.synchronize()
+        for last in (*self._left_behind, event):
+            last.synchronize()
+
+    def close(self) -> None:
+        self._latest, self._left_behind = None, []
+
+    def _current_handle(self) -> int:
+        """Unlike current_stream(), this makes no object and no call into CUDA."""
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+
+def submits_in_batches() -> bool:
+    """Windows' display driver holds launches back, so an event would be stamped late. A query sends them on."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 def device_uuid(device: torch.device) -> str | None:

@@ -9,10 +9,13 @@ from typing import Callable
 import torch
 
 from lightning_gpu_health.guard import Guard
+from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.device_clock import PROBE, Stream
 from lightning_gpu_health.measure.gpu import cuda
 from lightning_gpu_health.measure.gpu.jetson import Jetson
+from lightning_gpu_health.measure.gpu.other_work import OtherWorkProbe
 from lightning_gpu_health.measure.gpu.source import Driver
+from lightning_gpu_health.record.environment import Environment
 
 
 @dataclass
@@ -22,6 +25,8 @@ class Device:
     stream: Stream | None = None
     driver: Driver = field(default_factory=Driver)
     unused_gpus: int = 0
+    integrated: bool = False
+    watch_other_work: Callable[[Environment], OtherWorkProbe | None] = lambda environment: None
     reserved_bytes: Callable[[], float | None] = lambda: None
     free_bytes: Callable[[], float | None] = lambda: None
 
@@ -31,13 +36,17 @@ def open_device(device: torch.device, guard: Guard) -> Device:
         for probe in (PROBE, "nvml", "jetson"):
             guard.unavailable(probe, f"the run is on {device.type}, not on CUDA; times are the host's")
         return Device(device.type, device.type, unused_gpus=torch.cuda.device_count() if device.type == "cpu" else 0)
+    integrated = bool(torch.cuda.get_device_properties(device).is_integrated)
     return Device(
         type="cuda",
         name=torch.cuda.get_device_name(device),
         stream=guard.start(PROBE, cuda.CudaStream, device),
         driver=open_driver(guard, partial(cuda.device_uuid, device)),
         reserved_bytes=partial(cuda.reserved_bytes, device),
-        free_bytes=partial(cuda.free_bytes, device),
+        # Where memory is shared, CUDA takes the page cache for memory in use.
+        free_bytes=machine.free_memory if integrated else partial(cuda.free_bytes, device),
+        integrated=integrated,
+        watch_other_work=partial(OtherWorkProbe, device),
     )
 
 

@@ -22,6 +22,9 @@ class Jetson(Driver):
 
     def __init__(self) -> None:
         for self._file in _load_files():
+            device = self._file.parent
+            clock_files = [*device.parent.glob("cur_freq"), *device.glob("devfreq/*/cur_freq")]
+            self._clock_file = next(iter(clock_files), None)
             with suppress(OSError, ValueError):
                 self.sample(0.0)
                 return
@@ -29,7 +32,11 @@ class Jetson(Driver):
 
     def sample(self, elapsed: float) -> Window:
         per_mille = self._file.read_bytes().strip()
-        return busy_sample(int(per_mille) / 1000, elapsed) if per_mille else Window()
+        window = busy_sample(int(per_mille) / 1000, elapsed) if per_mille else Window()
+        if self._clock_file is not None:
+            with suppress(OSError, ValueError):
+                window.add_reading("gpu_clock_mhz", int(self._clock_file.read_bytes()) / 1e6, elapsed)
+        return window
 
 
 def _load_files() -> list[Path]:

@@ -14,6 +14,16 @@ from lightning_gpu_health.record.window import Window
 # Hardware slowdown, software and hardware thermal limits, and the power brake. A power cap is usual at full load.
 _HELD_DOWN = 0x8 | 0x20 | 0x40 | 0x80
 _REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+_MEMORY_V2 = getattr(pynvml, "nvmlMemory_v2", 0)
+_PROCESS_LIST_STRIDE = 64  # samples
+# How a call that this driver or this binding lacks shows. A mismatch of the two is no NVMLError.
+_MISSING = (
+    pynvml.NVMLError_NotSupported,
+    pynvml.NVMLError_FunctionNotFound,
+    getattr(pynvml, "NVMLLibraryMismatchError", AttributeError),
+    AttributeError,
+    TypeError,
+)
 
 
 class Nvml(Driver):
@@ -22,7 +32,8 @@ class Nvml(Driver):
 
     def __init__(self, uuid: str | None) -> None:
         """`uuid` is CUDA's, without a prefix. NVML's index need not match CUDA's, so that is never used."""
-        self._unsupported: set[str] = set()
+        self._unsupported: set[tuple[object, ...]] = set()
+        self._samples = 0
         try:
             with ExitStack() as on_error:
                 pynvml.nvmlInit()
@@ -35,34 +46,44 @@ class Nvml(Driver):
             raise Unavailable(f"NVML gives no utilization here: {error}") from None
 
     def sample(self, elapsed: float) -> Window:
-        window = busy_sample(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100, elapsed)
-        memory = self._optional("nvmlDeviceGetMemoryInfo")
+        busy = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
+        window = busy_sample(busy, elapsed)
+        # The first version of this call counts what the driver has reserved for itself as used.
+        memory = self._optional("nvmlDeviceGetMemoryInfo", _MEMORY_V2) or self._optional("nvmlDeviceGetMemoryInfo")
         if memory is not None:
             window.peaks["gpu_memory_mb"] = memory.used / 1e6
         milliwatts = self._optional("nvmlDeviceGetPowerUsage")
         if milliwatts is not None:
             window.add_reading("gpu_power_w", milliwatts / 1000, elapsed)
+        self._read_clock(window, busy, elapsed)
+        if self._samples % _PROCESS_LIST_STRIDE == 0:
+            processes = self._optional("nvmlDeviceGetComputeRunningProcesses")
+            window.peaks.update({"gpu_processes": len(processes)} if processes else {})
+        self._samples += 1
+        return window
+
+    def _read_clock(self, window: Window, busy: float, elapsed: float) -> None:
         clock = self._optional("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
         if clock is not None:
             window.add_reading("gpu_clock_mhz", clock, elapsed)
-        for function in _REASONS:
-            reasons = self._optional(function)
-            if reasons is not None:
-                window.add_reading("throttled", bool(reasons & _HELD_DOWN), elapsed)
-                break
-        return window
+        reasons = next((found for found in map(self._optional, _REASONS) if found is not None), None)
+        if reasons is None:
+            return
+        window.add_reading("throttled", bool(reasons & _HELD_DOWN), elapsed)
+        if clock is not None and busy:  # an idle card lowers its clock of its own accord
+            window.add_reading("throttled_mhz" if reasons & _HELD_DOWN else "unthrottled_mhz", clock, busy * elapsed)
 
     def close(self) -> None:
         with suppress(pynvml.NVMLError):  # start-ups are counted per process, and shared with torch
             pynvml.nvmlShutdown()
 
     def _optional(self, function: str, *args: object) -> Any:
-        if function in self._unsupported:
+        if (function, *args) in self._unsupported:
             return None
         try:
             return getattr(pynvml, function)(self._handle, *args)
-        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound, AttributeError):
-            self._unsupported.add(function)
+        except _MISSING:
+            self._unsupported.add((function, *args))
         except pynvml.NVMLError:
             pass
         return None

@@ -1,0 +1,42 @@
+"""What a batch is like on its way to the device: where it lies, and whether it is cast or pinned."""
+
+from __future__ import annotations
+
+from torch import Tensor, cuda
+
+from lightning_gpu_health.measure.batch import parts_of
+from lightning_gpu_health.record.environment import Environment
+
+
+class TransferProbe:
+    """Looks at the batches of steps 0, 1, 2, 4, 8 and so on: asking whether memory is pinned is a call into CUDA."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+
+    @staticmethod
+    def is_due(step: int) -> bool:
+        return step & (step - 1) == 0
+
+    def see_cast(self, loaded: object, cast: object) -> None:
+        """A batch as the loader gave it, and after the precision plugin has converted it."""
+        environment, tensors = self._environment, _tensors(loaded)
+        if any(tensor.is_cuda for tensor in tensors):
+            environment.add_gpu_phase("data_wait")
+        environment.transfer.loaded_pinned = self._is_pinned(tensors)
+        changed = (after.dtype for before, after in zip(tensors, _tensors(cast)) if before.dtype != after.dtype)
+        environment.transfer.cast_to = next(map(str, changed), None)
+
+    def see_copy(self, batch: object) -> None:
+        self._environment.transfer.pinned = self._is_pinned(_tensors(batch))
+
+    def _is_pinned(self, tensors: list[Tensor]) -> bool | None:
+        """Whether most of the bytes are."""
+        on_host = [tensor for tensor in tensors if tensor.is_cpu and not (tensor.is_sparse or tensor.is_nested)]
+        if not on_host or not cuda.is_initialized():
+            return None
+        return sum(tensor.numel() * tensor.element_size() * (1 if tensor.is_pinned() else -1) for tensor in on_host) > 0
+
+
+def _tensors(batch: object) -> list[Tensor]:
+    return [part for part in parts_of(batch) if isinstance(part, Tensor)]
