@@ -78,7 +78,7 @@ class Monitor:
         self._stall_reviewed = self._recorded_seconds = 0.0
         self._began = clock.since
         self._cut_at_time = clock.since + _LONGEST_WINDOW
-        self._ledger.full_at, self._ledger.on_full = record.timeline.room(), self._cut
+        self._ledger.full_at, self._ledger.on_full = record.timeline.room(), self._close_window
         self._review_at = clock.since + _FIRST_REVIEW
 
     def _open_ledger(self) -> tuple[Ledger, device_clock.DeviceClock | None]:
@@ -191,6 +191,11 @@ class Monitor:
         loader.worker_limit = self._guard.call("limits", machine.worker_limit, *sizes, self._local_ranks)
 
     def _cut(self) -> None:
+        if self._device_clock is not None:
+            self._device_clock.catch_up()
+        self._close_window()
+
+    def _close_window(self) -> None:
         window = self._ledger.cut()
         window.sums.update(self.counts.sums)
         self.counts.sums.clear()

@@ -15,6 +15,7 @@ POOL_SIZE = 1024
 
 _LOOP_CODE = (OTHER, OWN, CAST)  # between the fetch and the step, these queue nothing
 _SHORT_GAP = 0.0003  # seconds
+_STEPS_PER_READ = 16  # reading many events in one go costs far less for each
 _UNKNOWN_SPAN = 2.5  # seconds allowed for a span before any has been measured
 
 Batch = Tuple[Optional[float], int]  # samples, elements
@@ -70,6 +71,7 @@ class DeviceClock:
         self._origin = stream.record(None)
         self._following = True
         self._settled_spans, self._settled_seconds = 0, 0.0
+        self._unread_steps = 0
         self.failed = False
 
     def follow(self, left: Place, entered: Place, elapsed: float) -> None:
@@ -103,6 +105,13 @@ class DeviceClock:
             self._pending[-1].ends_step.append((samples, elements))
         else:
             self._ledger.end_step(samples, elements)
+        self._unread_steps += 1
+        if self._unread_steps >= _STEPS_PER_READ:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Settle the steps that the device has finished."""
+        self._unread_steps = 0
         if self._following and not self._guard.call(PROBE, self._read, False):
             self._give_up()
 
