@@ -26,8 +26,9 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-slow: .venv/installed
-	$(BIN)/pip install --quiet transformers==5.27.1
+	$(BIN)/pip install --quiet -r requirements-slow.txt
 	$(BIN)/python $(PYTEST) --timeout 1800 -q -rP --show-capture=stdout -m slow
+	PYTHONPATH=. $(BIN)/python benchmarks/libraries.py
 	tests/install.sh $(BIN)/python git
 
 # The CUDA build of torch, on a stand-in for the CUDA runtime. It needs Linux on x86-64, a C compiler and 6 GB of disk.

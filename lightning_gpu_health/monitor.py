@@ -60,7 +60,7 @@ class Monitor:
         self.record = record
         self.gauges: dict[str, float] = {}  # levels that the caller keeps up to date
         self.counts = Window()  # sums that the caller adds to
-        self.fetches = FetchProbe(loaders, self.counts, guard)
+        self.fetches = FetchProbe(loaders, self.counts, now)
         self.batch_bytes = 0
         self.on_tick: Callable[[], object] = lambda: None
         self.on_stall: Callable[[Report], object] = lambda report: None
@@ -184,6 +184,16 @@ class Monitor:
             exchange.send_post(post)
         return assemble(record, post, None)
 
+    def describe_loader(self, is_another: bool = False) -> None:
+        record = self.record
+        before, (loader, workers) = record.environment.loader, self._loaders.describe()
+        cache = None if is_another else before.cache
+        record.environment.loader = replace(
+            loader, worker_limit=before.worker_limit, reloaded=before.reloaded, cache=cache
+        )
+        if is_another or not record.steps:
+            record.workers.initial = record.workers.final = workers
+
     def limit_workers(self) -> None:
         loader = self.record.environment.loader
         worker_bytes = self._host.worker_bytes if self._host else 0.0
@@ -224,9 +234,12 @@ class Monitor:
         self._cut_at_time = self.clock.since + _LONGEST_WINDOW
 
     def _watch_loader(self, window: Window) -> None:
-        workers, pids = self._loaders.workers()
+        waits = self.fetches.take_waits()
+        if waits and self._loaders.follow_the_slowest(waits):
+            self.describe_loader(is_another=True)
+        workers, pids, other_pids = self._loaders.workers()
         if self._host:
-            self._host.worker_pids = pids
+            self._host.worker_pids, self._host.other_worker_pids = pids, other_pids
         if workers is not None:
             self.record.workers.final = workers
         if self.record.workers.final is not None:

@@ -152,7 +152,7 @@ class Brackets:
             self._fetching, self._fetch_name = place, action_name
             place.enter()
             if self._fetches.is_worthwhile and place.account is phases.FETCH:
-                self._fetches.begin(clock.since)
+                self._guard.call("loader", self._fetches.begin)
             if self._monitor.other_work:
                 self._guard.call(other_work.PROBE, self._monitor.other_work.begin_fetch, place.account.phase)
 
@@ -168,8 +168,7 @@ class Brackets:
                 self._guard.call(other_work.PROBE, self._monitor.other_work.end_fetch)
             self._fetching.after.enter()
             self._fetching = None
-            if self._fetches.began is not None:
-                self._fetches.end(self._clock.since - self._fetches.began)
+            self._guard.call("loader", self._fetches.end)
 
     def _resolve(self, name: str) -> ContextManager[Any]:
         here = self._clock.place

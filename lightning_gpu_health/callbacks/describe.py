@@ -36,7 +36,7 @@ def environment(trainer: Any, device: Device, run_id: str) -> Environment:
         driver=device.driver.name,
         max_clock_mhz=device.driver.max_clock_mhz,
         unused_gpus=device.unused_gpus,
-        cores=machine.usable_cores() / local_ranks(trainer),
+        cores=machine.cores_per_rank(local_ranks(trainer), trainer.world_size),
         machine_cores=machine.all_cores(),
         threads=torch.get_num_threads(),
         world_size=trainer.world_size,

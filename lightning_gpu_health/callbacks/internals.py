@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from importlib import import_module
+from itertools import islice
 from operator import attrgetter
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import pytorch_lightning
 
@@ -23,6 +24,7 @@ else:
     # Each namespace's Trainer checks for its own base class.
     Callback = type("Callback", tuple(namespace.Callback for namespace in NAMESPACES), {"__module__": __name__})
 
+_MOST_LOADERS = 100
 _NEEDED = (
     "profiler.profile",
     "profiler.start",
@@ -77,6 +79,13 @@ def default_report_dir(trainer: Any) -> str:
 def was_spawned(trainer: Any) -> bool:
     """Whether fit() runs in a child process, from which a callback's state does not return."""
     return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def _paths(nested: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    yield path, nested
+    if isinstance(nested, (dict, list, tuple)):
+        for key, part in islice(nested.items() if isinstance(nested, dict) else enumerate(nested), _MOST_LOADERS):
+            yield from _paths(part, f"{path}[{key!r}]" if path else repr(key))
 
 
 class Loop:
@@ -136,6 +145,12 @@ class Loop:
         combined = getattr(self._fit_loop, "_combined_loader", None)
         return list(getattr(combined, "flattened", None) or [self._trainer.train_dataloader])
 
+    def loader_names(self) -> Sequence[str]:
+        """Each loader's keys and indices in what train_dataloader() returned, in the order of `loaders`."""
+        paths = _paths(getattr(getattr(self._fit_loop, "_combined_loader", None), "iterables", None))
+        names = {id(loader): name for name, loader in paths}
+        return [names.get(id(loader), str(index)) for index, loader in enumerate(self.loaders())]
+
     def iterators(self) -> list[Any]:
         combined = getattr(self._fit_loop, "_combined_loader", None)
         iterators: list[Any] = getattr(getattr(combined, "_iterator", None), "iterators", [])
@@ -151,6 +166,13 @@ class Loop:
     def batches_left(self) -> int | None:
         length = self._fit_loop._data_fetcher.length
         return None if length is None else int(length) - self.fetched()
+
+    def is_last_step(self) -> bool:
+        """Of the epoch or of the run; from its fetch to its end."""
+        trainer, progress = self._trainer, self._fit_loop.epoch_loop.batch_progress.current
+        return bool(
+            progress.completed + 1 >= trainer.num_training_batches or 0 < trainer.max_steps <= self.axis_step() + 1
+        )
 
     def steps_fetch(self) -> bool:
         """Whether training_step takes `dataloader_iter`."""

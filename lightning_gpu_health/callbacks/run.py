@@ -16,6 +16,7 @@ from lightning_gpu_health.callbacks.shadows import Shadows
 from lightning_gpu_health.guard import Guard, Unavailable
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.detector import LeakDetector
+from lightning_gpu_health.loaders.state import CacheWatch
 from lightning_gpu_health.loaders.tuner import Tuner
 from lightning_gpu_health.measure import machine, peers, phases
 from lightning_gpu_health.measure.batch import BatchMeter
@@ -33,6 +34,7 @@ TUNER = "worker_tuner"
 WAIT_FOR_RANKS = 10.0  # seconds at the end, without a gate
 _WAIT_AFTER_AN_ERROR = 0.5
 _BRACKETS_SEEN_BY = 5  # steps
+_CACHE_LOOKS = (4, 10)  # steps
 _ANOMALY_STRIDE = 29  # steps between looks at autograd's mode; a prime, so as not to keep time with the user's code
 
 
@@ -69,7 +71,15 @@ class Run:
         self._loop = internals.Loop(self._trainer)
         if self.guard.start(brackets.PROBE, self._loop.check):
             self._shadows.put(self._trainer.fit_loop, "run", self._train)
+            if self._options.tune_workers:
+                self._shadows.put(self._trainer.fit_loop, "setup_data", self._set_up_data)
             self.public_hooks = False
+
+    def _set_up_data(self, setup_data: Callable[[], Any]) -> None:
+        """The user's first workers are forked here, before any hook can edit the data. The tuner must see it so."""
+        setup_data()
+        if self._measuring is not None and self.tuner is None and not self._measuring.record.steps:
+            self.guard.call("start", self.train_start)
 
     def _train(self, fit_loop: Callable[[], Any]) -> Any:
         if self._has_begun:  # a learning-rate finder, inside the run
@@ -99,7 +109,7 @@ class Run:
         if options.detect_leaks:
             free_bytes = lambda on_gpu: device.free_bytes() if on_gpu else machine.free_memory()  # noqa: E731
             self._leaks = guard.start("leaks", LeakDetector, partial(describe.holders, trainer), free_bytes)
-        self._loaders = LoaderProbe(loop.loaders, loop.iterators)
+        self._loaders = LoaderProbe(loop)
         monitor = self._measuring = Monitor(
             record, guard, now, device, self._loaders, self._leaks, self._exchange, describe.local_ranks(trainer)
         )
@@ -131,12 +141,8 @@ class Run:
 
     def _describe_loader(self, monitor: Monitor) -> None:
         record = monitor.record
-        limit = record.environment.loader.worker_limit
-        loader, workers = self._loaders.describe()
-        loader.worker_limit, loader.reloaded = limit, self._trainer.reload_dataloaders_every_n_epochs > 0
-        record.environment.loader = loader
-        if not record.steps:
-            record.workers.initial = record.workers.final = workers
+        monitor.describe_loader()
+        record.environment.loader.reloaded = self._trainer.reload_dataloaders_every_n_epochs > 0
         record.epoch_steps, record.planned_steps = describe.planned_steps(self._trainer)
 
     def _start_tuner(self, monitor: Monitor) -> Tuner:
@@ -206,10 +212,19 @@ class Run:
             outlet.log(self._loop.axis_step(), monitor.point("log"))
         if self._exchange is not None:
             outlet.release_points()
+        if monitor.record.steps in _CACHE_LOOKS:
+            guard.call("caches", self._look_for_a_cache, monitor.record)
         if self.tuner is not None and monitor.record.steps >= self.tuner.due:
             guard.call(TUNER, self.tuner.end_step, monitor.record.steps)
         if review_is_due:
             guard.call("findings", self._review, monitor, outlet)
+
+    def _look_for_a_cache(self, record: Record) -> None:
+        if record.steps == _CACHE_LOOKS[0]:
+            self._cache_watch = CacheWatch(self._loaders.main_dataset())
+        else:
+            record.environment.loader.cache = self._cache_watch.growing(record.steps - _CACHE_LOOKS[0])
+            del self._cache_watch
 
     def _new_epoch(self, monitor: Monitor) -> None:
         self._epoch = self._trainer.current_epoch

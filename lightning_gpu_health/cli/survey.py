@@ -10,7 +10,7 @@ import torch
 
 from lightning_gpu_health import __version__
 from lightning_gpu_health.guard import Guard, Unavailable
-from lightning_gpu_health.loaders import safety
+from lightning_gpu_health.loaders import handles
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.gpu.device import open_device, open_driver
 from lightning_gpu_health.measure.host import HostProbe
@@ -34,7 +34,7 @@ def survey() -> str:
         "storage reads", _need, bool(signals and "read_bytes" in signals.sums), "they are counted only on Linux"
     )
     guard.start("run-queue wait", _need, bool(signals and "queued" in signals.sums), "this kernel has no schedstat")
-    guard.start("worker_tuner", _need, sys.platform == "linux" and safety.PROC.is_dir(), "it needs Linux and /proc")
+    guard.start("worker_tuner", _need, sys.platform == "linux" and handles.PROC.is_dir(), "it needs Linux and /proc")
     guard.start("ranks", _need, torch.distributed.is_available(), "this build of torch has no torch.distributed")
     source = (driver.name or "cuda_events") if torch.cuda.is_available() else "host"
     memory = machine.free_memory()

@@ -8,6 +8,7 @@ from typing import Callable, Iterable
 from lightning_gpu_health.judge import device, leaks, loading, overheads, thresholds
 from lightning_gpu_health.judge.costs import Evidence
 from lightning_gpu_health.judge.slowdown import slowdown
+from lightning_gpu_health.judge.too_many_workers import too_many_workers
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import ENOUGH_STEPS
@@ -20,6 +21,7 @@ RULES_ABOUT_SPEED: tuple[Rule, ...] = (
     loading.prefetch_draining,
     loading.epoch_start_stall,
     loading.cpu_oversubscribed,
+    too_many_workers,
     overheads.h2d_bound,
     overheads.slow_logger,
     overheads.slow_callback,
@@ -44,7 +46,9 @@ def judge(record: Record) -> tuple[list[Finding], int | None]:
             evidence.onset = slower.evidence["onset_step"]
             found.append(slower)
         found += [finding for rule in RULES_ABOUT_SPEED for finding in rule(evidence)]
-        recommended = loading.recommended_workers(evidence)
+        found = [finding for finding in found if not _is_already_said(finding, found)]
+        fewer = (finding.evidence["recommended"] for finding in found if finding.code == "too_many_workers")
+        recommended = next(fewer, loading.recommended_workers(evidence))
     return rank(_one_warning_per_cause(found), record.environment.ignored), recommended
 
 
@@ -66,6 +70,14 @@ def is_urgent(finding: Finding) -> bool:
     return finding.lost_fraction is None or finding.lost_fraction >= thresholds.LIVE_SHARE
 
 
+def _is_already_said(finding: Finding, found: list[Finding]) -> bool:
+    others = (other for other in found if other.is_warning or not finding.is_warning)
+    return finding.code == "too_many_workers" and any(
+        other.code == "cpu_oversubscribed" or (other.code == "epoch_start_stall" and "num_workers=0" in other.fix)
+        for other in others
+    )
+
+
 def _one_warning_per_cause(findings: list[Finding]) -> list[Finding]:
     settled = list(findings)
     for index, symptom in enumerate(findings):
@@ -81,7 +93,7 @@ def _one_warning_per_cause(findings: list[Finding]) -> list[Finding]:
 def _explains(cause: Finding, symptom: Finding) -> bool:
     same_phase = cause.evidence.get("phase") == symptom.evidence.get("phase")
     if symptom.code == "input_bound":
-        return cause.code in ("prefetch_draining", "cpu_oversubscribed") and same_phase
+        return cause.code in ("prefetch_draining", "cpu_oversubscribed", "too_many_workers") and same_phase
     if symptom.code == "idle_in_step":
         return cause.code == "anomaly_mode" or (cause.code in ("gc_pauses", "cpu_oversubscribed") and same_phase)
     if symptom.code != "slowdown" or cause.code in ("slowdown", "stall") or symptom.lost_fraction is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Iterator
 
@@ -64,8 +65,12 @@ def _input_cost(evidence: Evidence) -> Cost | None:
 
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, loading = _input_cost(evidence), loading_now(evidence)
-    if cost is None:
-        return
+    record, name = evidence.record, evidence.environment.loader.name
+    was_tuned = record.workers.changes and record.workers.final != record.workers.initial
+    if cost is None or (was_tuned and cost.severity == "note" and (loading.in_process or not loading.waits)):
+        return  # what the tuner has left is the price of having workers at all
+    if evidence.environment.loader.cache and record.has_more_epochs and record.steps <= (record.epoch_steps or 0):
+        cost = cost.at_most_a_note() if record.status == "running" else cost  # the next epoch may end it
     doing = {
         "cpu": "the loader is computing",
         "storage": f"the loader reads {units.size(loading.read_bytes)} a step from storage",
@@ -80,10 +85,11 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     yield cost.finding(
         "input_bound",
         "data_wait",
-        f"{waiter(evidence.environment)} waits for the training loader",
+        f"{waiter(evidence.environment)} waits for the training loader" + (f" {name}" if name else ""),
         f"{cost.per_step()}; {doing}",
         _input_fix(evidence, loading),
         cause=loading.cause,
+        loader=name,
         wait_ms=1000 * cost.seconds / cost.steps,
         workers=evidence.record.workers.final,
         cpu_share=loading.on_core,
@@ -119,8 +125,16 @@ def _input_fix(evidence: Evidence, loading: Loading) -> str:
     setting = f"set num_workers={wanted} (now {now})"
     if environment.loader.kind == "iterable":
         setting += ", once the data set splits its samples by get_worker_info()"
+    if environment.loader.cache and not now and record.has_more_epochs:
+        return (
+            f"the data set fills a cache ({environment.loader.cache}), so later epochs should wait less as it is. "
+            f"Workers would each fill a copy and lose it with every epoch: fill it before training, or {setting} "
+            "together with persistent_workers=True"
+        )
+    if environment.loader.cache and not now:
+        setting += f"; over several epochs, workers would lose the cache ({environment.loader.cache}) with each"
     if record.tuner_note:
-        setting += f"; not done for you, because {record.tuner_note}"
+        setting += "; not done for you, because " + re.sub(r"(?<=num_workers=)\d+", str(wanted), record.tuner_note)
     elif environment.loader.kind == "map" and not record.tuning and loading.cause != "storage":
         setting += ", or use GpuHealth(tune_workers=True)"
     return f"{cheaper}; to overlap reading with the step, {setting}" if loading.cause == "storage" else setting

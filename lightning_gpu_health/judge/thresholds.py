@@ -7,6 +7,7 @@ LIVE_SHARE = 0.25  # said during training
 SMALLEST_COST = 0.001  # seconds per step; below this, it is the loop's own overhead
 SMALLEST_LOOP_COST = 0.003  # Lightning's own loop, on a slow machine
 SMALLEST_WORKER_WAIT = 0.002  # taking a ready batch from a worker costs about this much
+SMALLEST_TAKING_COST = 0.0005  # where that is all that the workers do
 TAKING_A_BATCH, TAKING_SHARE = 0.006, 0.4  # and on a busy machine up to this, which is only a note below that share
 
 # What the loader does while training waits for it, as a share of its time on or queued for a core.

@@ -51,14 +51,18 @@ def diagnose(window: Window, environment: Environment) -> Loading:
     workers = int(window.peaks.get("workers", 0))
     fetch_cpu = max(0.0, window.total("fetch_cpu") - window.total("gc:data_wait"))
     fetching = window.total("fetch_seconds") - window.total("gc:data_wait")
+    helpers = 0.0 if workers else _helpers_cpu(window)
+    fetch_cpu += helpers
     own = fetch_cpu / fetching if fetching > 0 else None
     # The training thread's wait for a core is known only in all, so it is shared out by CPU time.
     own_queued = (own or 0.0) * min(2.0, window.total("queued") / (window.total("running") or math.inf))
     watched = window.total("worker_seconds")
     ready = window.total("ready_fetch_seconds") / (window.total("fetch_seconds") or math.inf)
-    if window.total("worker_cpu") + window.total("worker_queued") > thresholds.COMPUTING * watched:
-        ready = 0.0  # a worker must hand over even a finished tensor, and a busy one is slow to
-    in_process = bool(workers and own is not None and max(own + own_queued, ready) >= thresholds.COMPUTING)
+    are_busy = window.total("worker_cpu") + window.total("worker_queued") > thresholds.COMPUTING * watched
+    if are_busy:  # a worker must hand over even a finished tensor, and a busy one is slow to
+        ready = 0.0
+    taking = max((own or 0.0) + (0.0 if are_busy else own_queued), ready)
+    in_process = bool(workers and own is not None and taking >= thresholds.COMPUTING)
     if not workers or in_process:
         on_core, queued, prefix, span = own, own_queued, "", fetching
     else:
@@ -85,7 +89,7 @@ def diagnose(window: Window, environment: Environment) -> Loading:
         workers=workers,
         period=loop_seconds(window) / steps,
         wait=wait,
-        load=max(wait, fetching / steps) if environment.device_clock else wait,
+        load=max(wait, helpers / steps, fetching / steps if environment.device_clock else 0.0),
         cause=cause,
         on_core=None if on_core is None else min(1.0, on_core),
         queued=min(0.9, queued),
@@ -95,6 +99,13 @@ def diagnose(window: Window, environment: Environment) -> Loading:
         ready=ready,
         pinned_to=_pinned_to(window, environment, workers) if queued >= thresholds.QUEUED_FOR_A_CORE else None,
     )
+
+
+def _helpers_cpu(window: Window) -> float:
+    """What other threads compute for a fetch, as a tokenizer's do: their CPU time in it, beyond their usual rate."""
+    between = window.total("between_fetches_seconds")
+    usual = window.total("between_fetches_other_cpu") / between if between > 0 else 0.0
+    return max(0.0, window.total("fetch_other_cpu") - usual * window.total("fetch_seconds"))
 
 
 def _is_idle(on_core: float | None, queued: float) -> bool:

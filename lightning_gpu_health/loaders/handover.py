@@ -17,7 +17,7 @@ from lightning_gpu_health.guard import attempt, describe
 from lightning_gpu_health.loaders.pool import Indices, Pool, start_workers, twin_of
 from lightning_gpu_health.loaders.snapshot import snapshot
 
-_SLOW_FETCH = 0.001  # seconds; a faster loader will not be tuned, so it need not be watched for edits
+SLOW_FETCH = 0.001  # seconds; a faster loader will not be tuned, so it need not be watched for edits
 
 
 @dataclass
@@ -43,7 +43,9 @@ class Feed:
         self.loader = loader
         self.order: Order | None = None
         self.failure: str | None = None
-        self.waited = 0.0
+        self.watches_for_edits = not loader.num_workers  # without workers, every edit reached the very next batch
+        self.before_fetch: Callable[[Feed], object] = lambda feed: None
+        self.after_fetch: Callable[[Feed, float, float], object] = lambda feed, seconds, starting: None
         self.start_seconds = 0.0
         self._home, self._batches_left, self._now = iterator, batches_left, now
         self._pool: Pool | None = None
@@ -73,19 +75,25 @@ class Feed:
         return self
 
     def __next__(self) -> Any:
-        began = self._now()
+        began, starting = self._now(), 0.0
         if self._seen is not None and self._look() != self._seen:
             self._note_edit()
+        self._tell(self.before_fetch)
         if self.order is not None:
             self._obey(self.order)
-            self.start_seconds = self._now() - began
+            self.start_seconds = starting = self._now() - began
         batch = self._next() if self._pool else next(self._home)
-        seconds = self._now() - began
-        self.waited += seconds
-        # Without workers, every edit reached the very next batch. What the fetch itself changed is no edit.
-        watched = (seconds > _SLOW_FETCH or self._pool) and not self.loader.num_workers
+        # What the fetch itself changed is no edit.
+        watched = self.watches_for_edits and (self._now() - began > SLOW_FETCH or self._pool)
         self._seen = self._look() if watched else None
+        self._tell(self.after_fetch, self._now() - began, starting)
         return batch
+
+    def _tell(self, listener: Callable[..., object], *args: object) -> None:
+        """This runs inside Lightning's fetch, where no error of ours may be raised."""
+        _, error = attempt(lambda: listener(self, *args))
+        if error is not None:
+            self.failure = f"the loader could not be checked ({describe(error)}); set the number yourself"
 
     def _note_edit(self) -> None:
         self._edits += 1

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, dataloader
 
 from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.leaks.heap import collector_paused
+from lightning_gpu_health.loaders import handles
 
 
 class Indices:
@@ -41,15 +42,18 @@ def twin_of(loader: DataLoader[Any], indices: Indices, workers: int, seed: int, 
     settings["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
     settings.update(num_workers=workers, prefetch_factor=loader.prefetch_factor or 2, timeout=timeout, _iterator=None)
     settings["generator"] = torch.Generator().manual_seed(seed)  # or it would draw from the user's stream
-    settings["worker_init_fn"] = partial(_set_up_worker, gc.isenabled(), loader.worker_init_fn)
+    settings["worker_init_fn"] = partial(_set_up_worker, gc.isenabled(), handles.open_files(), loader.worker_init_fn)
     if not loader.num_workers:  # spawning would run an unguarded script again
         settings["_DataLoader__multiprocessing_context"] = multiprocessing.get_context("fork")
     return twin
 
 
-def _set_up_worker(collects: bool, worker_init_fn: Callable[[int], object] | None, worker_id: int) -> None:
+def _set_up_worker(
+    collects: bool, files: list[handles.OpenFile], worker_init_fn: Callable[[int], object] | None, worker_id: int
+) -> None:
     """A worker must never collect inherited garbage: it would shut down a dead iterator, or free CUDA memory."""
     gc.freeze()
+    handles.take_own_positions(files)
     if collects:
         gc.enable()
     if worker_init_fn is not None:

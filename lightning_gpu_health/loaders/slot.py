@@ -1,26 +1,49 @@
-"""One training loader's place, followed through epochs, restarts and reloads."""
+"""One training loader under the tuner, followed through epochs, restarts and reloads."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from dataclasses import dataclass
+from typing import Any, Callable, Protocol
 
 from lightning_gpu_health.loaders import safety
-from lightning_gpu_health.loaders.handover import Feed, Order
+from lightning_gpu_health.loaders.checks import Checks
+from lightning_gpu_health.loaders.handover import SLOW_FETCH, Feed, Order
 from lightning_gpu_health.loaders.pool import Pool
-from lightning_gpu_health.loaders.snapshot import has_own_generator, snapshot
-from lightning_gpu_health.loaders.trial import OWN_GENERATOR, Trial, run_trial
+from lightning_gpu_health.record.observed import Record
+
+_UNKNOWN_BATCHES = 10**6
+
+
+class Progress(Protocol):
+    def batches_left(self) -> int | None: ...
+
+    def is_last_step(self) -> bool: ...
+
+
+@dataclass
+class Epoch:
+    """What a loader's epoch has cost the training thread, in seconds."""
+
+    batches: int = 0
+    waited: float = 0.0
+    overhead: float = 0.0  # starting and stopping our workers, and the checks; a part of `waited`
+    ours: int = 0  # batches after which our workers were running
 
 
 class Slot:
-    def __init__(self, batches_left: Callable[[], int | None], now: Callable[[], float]) -> None:
+    def __init__(
+        self, progress: Progress, record: Record, now: Callable[[], float], patience: Callable[[], float]
+    ) -> None:
         self.feed: Feed | None = None
+        self.checks: Checks | None = None
         self.workers: int | None = None  # None while it has the user's number
-        self.objection: str | None = None
-        self.trial: Trial | None = None
-        self._batches_left, self._now = batches_left, now
+        self.epoch = Epoch()
+        self.has_loaded_an_epoch = False  # with the user's setting, so that a cache is warm
+        self._progress, self._record, self._now, self._patience = progress, record, now, patience
         self._loader: Any = None
         self._idle_pool: Pool | None = None
-        self._at_start: list[object] | None = None
+        self._objection: str | None = None
+        self._is_wanted = False  # the tuner has asked for more workers, so each epoch gets a reference
         self._waited = 0.0
 
     @property
@@ -29,67 +52,125 @@ class Slot:
         return int(getattr(self._loader, "num_workers", 0))
 
     @property
+    def is_persistent(self) -> bool:
+        return bool(getattr(self._loader, "persistent_workers", False))
+
+    @property
     def in_use(self) -> int:
         return self.workers or self.given
+
+    @property
+    def objection(self) -> str | None:
+        """Why the workers may not be changed, for good."""
+        found = (self.checks and self.checks.objection) or (self.feed and self.feed.failure)
+        self._objection = self._objection or found or None
+        return self._objection
 
     def attach(self, loader: Any, iterator: Any) -> Any:
         """What Lightning should iterate: a feed around a new iterator, or that itself if it cannot be tuned."""
         self.end_epoch()
-        if loader is not self._loader:
+        is_new = loader is not self._loader
+        if is_new:
             self.close()
-            self._loader, self.trial, self._at_start = loader, None, None
-        self.objection = self.objection or safety.objection_to_kind(loader, iterator)
-        if self.objection:
+            self._loader = loader
+        self._objection = self.objection or safety.objection_to_kind(loader, iterator)
+        if self._objection:
             self.close()
             return iterator
-        if loader.num_workers and self._at_start is None:
-            self._at_start = snapshot(loader)
-        self.feed = Feed(loader, iterator, self._batches_left, self._now, self._idle_pool)
-        self._idle_pool = None
+        self.feed = Feed(loader, iterator, self._progress.batches_left, self._now, self._idle_pool)
+        self.feed.before_fetch, self.feed.after_fetch = self._before_fetch, self._after_fetch
+        self.epoch, self._idle_pool = Epoch(), None
+        self.checks = self.checks or Checks(loader, self._record.planned_steps or _UNKNOWN_BATCHES, self._patience)
+        # The user's workers took their copy of the data just now; persistent ones only the first time.
+        if self.given and self._needs_reference() and (is_new or not self.is_persistent):
+            self.checks.make_reference(self.feed.sampler_iterator)
         return self.feed
 
-    def vet(self, patience: float) -> bool:
-        """Whether the workers may be changed now. If not, and for good, `objection` says why."""
-        if self.objection or self.feed is None:
+    def vet(self, wait: bool) -> bool | None:
+        """Whether the workers may be changed now. None until the checks have answered."""
+        if self.objection or self.feed is None or self.checks is None:
             return False
-        if self._at_start is not None and self._at_start != snapshot(self._loader):
-            self.objection = "the data set was edited after its workers started, so new ones would see other data"
-        # Asked before every fork: a file may have been opened lazily since the last.
-        self.objection = self.objection or safety.objection_to_handles()
-        if self.trial is None and not self.objection:
-            own_generator = has_own_generator(self._loader)
-            self.trial = (
-                Trial(OWN_GENERATOR) if own_generator else run_trial(self._loader, self.feed.sampler_iterator, patience)
-            )
-            self.objection = self.trial.objection if self.trial else None
-        return self.trial is not None and not self.objection
+        self._is_wanted = True
+        if not self.given and not self.checks.has_reference:
+            self.checks.make_reference(self.feed.sampler_iterator)
+        return self.checks.vet(wait)
+
+    def may_go_on(self) -> bool:
+        """Whether a new epoch may have our workers too. They start with the user's own view of the data."""
+        if self.objection or self.checks is None:
+            return False
+        return self.checks.is_still_vetted() or bool(self.vet(wait=True))
 
     def command(self, order: Order) -> None:
+        self.workers, self._is_wanted = None if order.workers == self.given else order.workers, True
         if self.feed is not None:
             self.feed.order = order
-            self.workers = None if order.workers == self.given else order.workers
 
     def take_wait(self) -> float:
         waited, self._waited = self._waited, 0.0
-        if self.feed is not None:
-            waited, self.feed.waited = waited + self.feed.waited, 0.0
         return waited
 
-    def note_failure(self) -> None:
-        if self.feed is not None and self.feed.failure:
-            self.objection, self.feed.failure = self.feed.failure, None
+    def end_step(self) -> None:
+        """The epoch's last check must answer before its hooks edit the data."""
+        if self.checks is not None and self.checks.is_pending:
+            began = self._now()
+            self.checks.settle(wait=self._progress.is_last_step())
+            self._charge(began)
 
     def end_epoch(self) -> None:
-        self.note_failure()
-        if self.feed is not None:
-            self._waited += self.feed.waited
-            feed, self.feed = self.feed, None
-            self._idle_pool = feed.close()
-            if not self._loader.persistent_workers:
-                self._at_start = None
+        feed, checks, began = self.feed, self.checks, self._now()
+        if feed is None or checks is None:
+            return
+        if checks.unchecked_since is not None:  # the epoch was cut short
+            checks.compare()
+        checks.settle(wait=checks.guards_batches)
+        self._objection, self.feed = self.objection, None
+        self._idle_pool = feed.close()
+        if not self.is_persistent:
+            checks.close()
+        if self.epoch.batches:
+            self.has_loaded_an_epoch |= not self.epoch.ours
+        self._charge(began)
 
     def close(self) -> None:
+        if self.checks is not None:
+            self.checks.unchecked_since = None
+            self.checks.close()
         self.end_epoch()
+        self._objection, self.checks = self.objection, None
         if self._idle_pool is not None:
             self._idle_pool.stop()
             self._idle_pool = None
+
+    def _needs_reference(self) -> bool:
+        return self._is_wanted or not self._record.steps
+
+    def _before_fetch(self, feed: Feed) -> None:
+        checks, began = self.checks, self._now()
+        if checks is None or self.objection:
+            feed.watches_for_edits = False
+            return
+        if not (self.given or self.epoch.batches or checks.has_reference) and self._needs_reference():
+            checks.make_reference(feed.sampler_iterator)
+        # The user's own workers would miss an edit as ours do, so with those only the moment of a switch counts.
+        switches = feed.order is not None and self.epoch.batches > 0
+        if switches if self.given else self.workers is not None:
+            checks.unchecked_since = checks.unchecked_since or self._record.steps + 1
+        is_due = self.given or self.workers is None or self._progress.is_last_step() or checks.is_due()
+        if checks.unchecked_since is not None and is_due:
+            checks.compare()
+        if feed.order is None:  # else this time counts as starting
+            self.epoch.overhead += self._now() - began
+
+    def _after_fetch(self, feed: Feed, seconds: float, starting: float) -> None:
+        epoch = self.epoch
+        epoch.batches, epoch.ours = epoch.batches + 1, epoch.ours + (self.workers is not None)
+        epoch.waited, epoch.overhead = epoch.waited + seconds, epoch.overhead + starting
+        self._waited += seconds
+        if self.checks is not None:
+            is_slow = not self.given and seconds > SLOW_FETCH and epoch.batches > 1
+            self.checks.count_batch(is_wanted=is_slow or self.workers is not None)
+
+    def _charge(self, began: float) -> None:
+        self.epoch.waited += self._now() - began
+        self.epoch.overhead += self._now() - began

@@ -1,114 +1,140 @@
-"""Fetches one batch in a forked child in which no inherited handle works, to see whether workers would be right."""
+"""What a throwaway fork does: load a batch with fixed seeds, and say what came out."""
 
 from __future__ import annotations
 
-import ctypes
-import gc
-import hashlib
-import io
-import os
 import pickle
 import random
-import select
-import signal
 import sys
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch, worker
 
 from lightning_gpu_health.guard import attempt, describe
+from lightning_gpu_health.loaders import state
+from lightning_gpu_health.loaders.digest import digest
+from lightning_gpu_health.loaders.handles import OpenFile, Positions
 
-OWN_GENERATOR = (
+OWN_STATE = (
     "the data set has a state or generator of its own; "
     "draw from torch's, numpy's or Python's global generator, which each worker seeds anew"
 )
-
 _SAMPLER_BATCHES = 2000
-_SAME, _RANDOM, _OBJECTS, _NO_BATCH = b"=", b"~", b"!", b"0"
+_CACHED = 0.5  # of the time that a batch takes when it is new
 
 
 @dataclass(frozen=True)
 class Trial:
+    """`indices` are pickled. Without them, or an objection or an error, the sampler had run out."""
+
+    indices: bytes | None = None
+    digest: bytes | None = None
     objection: str | None = None
+    error: str | None = None
+    samples_are_gone: bool = False  # the error is about the indices, and not about a handle
     draws_random_numbers: bool = False
+    caches: bool = False
+    seconds: float = 0.0  # to load the batch a second time
 
 
-def run_trial(loader: DataLoader[Any], indices: Any, patience: float) -> Trial | None:
-    """`indices` is the live sampler iterator, of which only the child's copy moves. None if it has run out."""
-    reader, writer = os.pipe()
-    try:
-        pid = os.fork()
-        if pid == 0:
-            try:
-                answer, error = attempt(lambda: _in_child(loader, indices, writer))
-                why = (
-                    f"a worker could not load a batch without this process's open handles ({error and describe(error)})"
-                )
-                os.write(writer, answer or _OBJECTS + f"{why}; open files and connections inside __getitem__".encode())
-            finally:
-                os._exit(0)
-    except OSError as error:
-        os.close(reader)
-        return Trial(f"no process could be forked ({error}); free some memory, or set the number yourself")
-    finally:
-        os.close(writer)
-    try:
-        poll = select.poll()
-        poll.register(reader)
-        answer = os.read(reader, 4096) if poll.poll(1000 * patience) else None
-    finally:
-        os.close(reader)
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    if not answer:
-        fate = "hung" if answer is None else "crashed"
-        return Trial(
-            f"a trial worker {fate}; make thread pools, locks and connections inside the worker that uses them"
-        )
-    if answer.startswith(_OBJECTS):
-        return Trial(answer[1:].decode(errors="replace"))
-    return None if answer == _NO_BATCH else Trial(None, answer == _RANDOM)
+def first_trial(
+    loader: DataLoader[Any], sampler: Iterator[Any], vets: int | None, _: object, files: Sequence[OpenFile]
+) -> Trial:
+    """Load the sampler's next batch twice. With `vets`, the number of batches to come, also look for hazards."""
+    return _tried(lambda: _first(loader, sampler, vets, files))
 
 
-def _in_child(loader: DataLoader[Any], indices: Any, keep: int) -> bytes:
-    gc.disable()  # a dead iterator of the parent's must not be shut down from here
-    torch.set_num_threads(1)
-    torch.multiprocessing.set_sharing_strategy("file_descriptor")  # leaves nothing behind when killed
-    unusable = os.open("/", os.O_PATH)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor > 2 and descriptor not in (keep, unusable):
-            os.dup2(unusable, descriptor)
-    first = [pickle.loads(pickle.dumps(index)) for index in islice(indices, 1)]
-    if not first:
-        return _NO_BATCH
+def later_trial(loader: DataLoader[Any], indices: bytes, files: Sequence[OpenFile]) -> Trial:
+    """Load that batch again. Where the user has workers, those move the positions of shared files as they please."""
+
+    def load() -> Trial:
+        positions = Positions(files if loader.num_workers else ())
+        trial = _Worker(loader, initialised=True).load(indices)
+        return replace(trial, objection=_shared_file(positions))
+
+    return _tried(load)
+
+
+def _tried(function: Callable[[], Trial]) -> Trial:
+    trial, error = attempt(function)
+    if error is not None:
+        return Trial(error=describe(error), samples_are_gone=isinstance(error, LookupError))
+    return trial or Trial()
+
+
+def _first(loader: DataLoader[Any], sampler: Iterator[Any], vets: int | None, files: Sequence[OpenFile]) -> Trial:
+    batches = [pickle.dumps(indices) for indices in islice(sampler, 1)]
+    if not batches:
+        return Trial()
+    if vets is None:
+        loads = _Worker(loader, initialised=True)
+        return replace(loads.load(batches[0]), seconds=loads.load(batches[0]).seconds)
     before = _random_state()
-    for _ in islice(indices, _SAMPLER_BATCHES):
+    batches += [pickle.dumps(indices) for indices in islice(sampler, 1)]
+    for _ in islice(sampler, _SAMPLER_BATCHES):
         pass
     if _random_state() != before:
-        return (
-            _OBJECTS + b"the sampler draws from the global random generator as it goes; give it a generator of its own"
-        )
-    fetcher = fetch._MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
-
-    def load() -> tuple[bytes, bool]:
-        seeded = _seed()
-        return _digest(fetcher.fetch(first[0])), _random_state() != seeded
-
-    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=loader.dataset)
+        why = "the sampler draws from the global random generator as it goes; give it a generator of its own"
+        return Trial(objection=why)
+    positions = Positions(files)
     # Without workers so far, worker_init_fn has never run, so it must make no difference.
-    reference = None if loader.num_workers else load()
-    if loader.worker_init_fn is not None:
-        loader.worker_init_fn(0)
-    again = load()
-    if again != (reference or load()):
-        return _OBJECTS + f"the same indices gave two different batches, so {OWN_GENERATOR}".encode()
-    return _RANDOM if again[1] else _SAME
+    loads = _Worker(loader, initialised=loader.num_workers > 0)
+    first, other = loads.load(batches[0]), loads.load(batches[-1])
+    loads.initialise()
+    counters = state.counters(loader.dataset, loader.collate_fn)
+    again = loads.load(batches[0])
+    objection = _shared_file(positions)
+    if not objection and again.digest != first.digest:
+        objection = f"the same indices gave two different batches, so {OWN_STATE}"
+    objection = objection or _telling_counter(loads, again, counters, vets)
+    return replace(again, objection=objection, caches=again.seconds < _CACHED * min(first.seconds, other.seconds))
+
+
+def _shared_file(positions: Positions) -> str | None:
+    path = positions.first_moved()
+    return path and f"{path} is open, and workers would share its position; open it inside __getitem__"
+
+
+def _telling_counter(loads: _Worker, usual: Trial, before: dict[Any, state.Variable], batches: int) -> str | None:
+    """Each worker would count for itself. So wind the counters on to where the run will take them, and load again."""
+    now = state.counters(loads.loader.dataset, loads.loader.collate_fn)
+    moved = [(now[key], now[key].value - old.value) for key, old in before.items() if key in now]
+    moved = [(variable, stride) for variable, stride in moved if stride]
+    for ahead in (batches, batches // 3 + 1) if moved else ():
+        for variable, stride in moved:
+            variable.assign(variable.value + ahead * stride)
+        if usual.indices and loads.load(usual.indices).digest != usual.digest:
+            name = moved[0][0].name
+            return f"the samples depend on the counter {name}, which each worker would keep for itself; use the index"
+    return None
+
+
+class _Worker:
+    def __init__(self, loader: DataLoader[Any], initialised: bool) -> None:
+        self.loader = loader
+        self._fetcher = fetch._MapDatasetFetcher(
+            loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+        )
+        self._initialiser = loader.worker_init_fn
+        worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=loader.dataset)
+        if initialised:
+            self.initialise()
+
+    def initialise(self) -> None:
+        initialiser, self._initialiser = self._initialiser, None
+        if initialiser is not None:
+            _seed()
+            initialiser(0)
+
+    def load(self, indices: bytes) -> Trial:
+        seeded, began = _seed(), time.perf_counter()
+        batch = self._fetcher.fetch(pickle.loads(indices))
+        seconds = time.perf_counter() - began
+        return Trial(indices, digest(batch), draws_random_numbers=_random_state() != seeded, seconds=seconds)
 
 
 def _seed() -> bytes:
@@ -121,22 +147,4 @@ def _seed() -> bytes:
 
 def _random_state() -> bytes:
     numpy_state = sys.modules["numpy"].random.get_state() if "numpy" in sys.modules else None
-    return _digest((random.getstate(), torch.get_rng_state(), numpy_state))
-
-
-class _ByValue(pickle.Pickler):
-    """A tensor's own pickle holds its address."""
-
-    def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return None
-        flat = value.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return str(value.dtype), tuple(value.shape), ctypes.string_at(flat.data_ptr(), flat.numel())
-
-
-def _digest(value: Any) -> bytes:
-    stream = io.BytesIO()
-    pickler = _ByValue(stream)
-    pickler.fast = True  # equal values give equal bytes, whether or not they are the same objects
-    pickler.dump(value)
-    return hashlib.sha256(stream.getvalue()).digest()
+    return digest((random.getstate(), torch.get_rng_state(), numpy_state))

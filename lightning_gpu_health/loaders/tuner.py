@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Callable, Protocol, Sequence
 from zlib import crc32
 
@@ -11,7 +11,9 @@ import torch
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.workers import Loading, diagnose, recommend
+from lightning_gpu_health.loaders.checks import DIFFERED
 from lightning_gpu_health.loaders.handover import Order
+from lightning_gpu_health.loaders.moves import Move, own_setting_may_be_faster
 from lightning_gpu_health.loaders.slot import Slot
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.observed import Record
@@ -26,8 +28,8 @@ _FIRST_STEPS = 5
 _WINDOW_STEPS = 12
 _WINDOW_SECONDS = 0.5
 _WAIT_RETURNS = 1.3  # steps this much slower than when a move did not pay are a new situation
-_WAIT_LEFT = 0.9
 _MOST_CHANGES = 100
+_CACHES = "the data set is still filling a cache in memory, and what workers add to it is lost with them"
 
 
 class Loop(Protocol):
@@ -40,6 +42,10 @@ class Loop(Protocol):
 
     def batches_left(self) -> int | None: ...
 
+    def is_last_step(self) -> bool: ...
+
+    def loader_names(self) -> Sequence[str]: ...
+
     def global_step(self) -> int: ...
 
 
@@ -51,15 +57,6 @@ class Meter(Protocol):
     def take(self, tap: str) -> Window: ...
 
     def limit_workers(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class _Move:
-    """A change that has yet to be judged."""
-
-    slots: list[Slot]
-    before: Loading
-    after: int
 
 
 class Tuner:
@@ -79,9 +76,13 @@ class Tuner:
         self._slots: list[Slot] = []
         self._window: Window | None = None  # None while new workers settle
         self._next_look = _FIRST_STEPS + 2 * (record.workers.initial or 0)
-        self._move: _Move | None = None
+        self._move: Move | None = None
+        self._wish: Move | None = None  # a raise whose checks have yet to answer
+        self._step_seconds = 0.0  # without the wait
+        self._epochs_to_trust = self._retries = 0
         self._settled_period: float | None = None
         self._undone = 0
+        self._refusal: str | None = None  # the latest that was said
         self._batch_seconds = 1.0
         self._resumed: list[int | None] = []
 
@@ -104,16 +105,27 @@ class Tuner:
     def attach(self) -> None:
         """Lightning makes new iterators each epoch, and for a cycled loader in mid-epoch too."""
         iterators = self._loop.iterators()
-        self._slots += [Slot(self._loop.batches_left, self._now) for _ in iterators[len(self._slots) :]]
+        self._slots += [
+            Slot(self._loop, self._record, self._now, self._patience) for _ in iterators[len(self._slots) :]
+        ]
         for index, (loader, slot) in enumerate(zip(self._loop.loaders(), self._slots)):
             if index < len(iterators) and iterators[index] is not slot.feed:
                 iterators[index] = slot.attach(loader, iterators[index])
-                if slot.workers is not None and slot.vet(self._patience()):
+                if slot.workers is not None and slot.may_go_on():
                     slot.command(self._order(slot, slot.workers))
 
     def end_epoch(self) -> None:
+        step = self._record.steps
+        if not any(slot.has_loaded_an_epoch for slot in self._slots) and not self._record.workers.changes:
+            self._window = None  # the first epoch has warmed caches, so it says little of the next
         for slot in self._slots:
             slot.end_epoch()
+        self._give_up_where_needed(step)
+        self._wish, self._epochs_to_trust = None, self._epochs_to_trust - 1
+        goes_on = step < (self._record.planned_steps or math.inf)
+        for slot in self._slots if goes_on and self._epochs_to_trust <= 0 else ():
+            if self._move is None and own_setting_may_be_faster(slot, self._step_seconds):
+                self._try_own_setting(step, slot)
 
     def close(self) -> None:
         for slot in self._slots:
@@ -123,14 +135,15 @@ class Tuner:
         if len(self._slots) > 1:  # only beside another loader can one be cycled
             self.attach()
         for slot in self._slots:
-            slot.note_failure()
-            if slot.objection and slot.workers is not None:
-                self._give_up(slot, step)
+            slot.end_step()
+        self._give_up_where_needed(step)
         if self._resumed:
             self._take_up(step)
-        if step >= self._next_look:
+        if self._wish is not None:
+            self._raise(step, self._wish)
+        elif step >= self._next_look:
             self._look(step)
-        is_idle = len(self._slots) == 1 and self._slots[0].workers is None
+        is_idle = len(self._slots) == 1 and not self._record.workers.changes and self._wish is None
         self.due = self._next_look if is_idle else step + 1
 
     def _look(self, step: int) -> None:
@@ -154,6 +167,7 @@ class Tuner:
     def _decide(self, step: int, window: Window) -> None:
         loading = diagnose(window, self._record.environment)
         waits = [slot.take_wait() for slot in self._slots]
+        self._step_seconds = loading.period - loading.wait
         if self._move is not None:
             self._judge(step, self._move, loading)
             return
@@ -176,66 +190,96 @@ class Tuner:
         needed = recommend(theirs, self._record.environment, try_storage=True)
         if min(needed, self._max_workers) > theirs.workers:
             self._batch_seconds = theirs.batch_seconds
-            self._raise(step, slots, replace(theirs, period=loading.period, wait=loading.wait), needed)
+            before = replace(theirs, period=loading.period, wait=loading.wait)
+            self._raise(step, Move(slots, before, min(needed, self._max_workers)))
         elif needed > theirs.workers:
             self._record.tuner_note = f"max_workers is {self._max_workers}"
 
-    def _raise(self, step: int, slots: list[Slot], loading: Loading, needed: int) -> None:
-        record, safe = self._record, [slot for slot in slots if slot.vet(self._patience())]
-        if not safe:
-            objection = next((slot.objection for slot in slots or self._slots if slot.objection), None)
-            if objection and objection != record.tuner_note:
-                record.tuner_note = objection
-                stays = f"it stays at {loading.workers}, because {objection}"
-                self._say(f"num_workers={needed} should end the wait, but {stays}")
+    def _raise(self, step: int, move: Move) -> None:
+        record, before = self._record, move.before
+        answers = [self._has_no_cold_cache(slot) and slot.vet(wait=False) for slot in move.slots]
+        self._wish = move if None in answers else None
+        if self._wish:
             return
-        reason = f"training waited {units.duration(loading.wait)} of every {units.duration(loading.period)}"
-        if any(slot.trial and slot.trial.draws_random_numbers for slot in safe):
+        move.slots, asked = [s for s, ok in zip(move.slots, answers) if ok and self._has_no_cold_cache(s)], move.slots
+        if not move.slots:
+            self._advise(move, asked or self._slots)
+            return
+        reason = f"training waited {units.duration(before.wait)} of every {units.duration(before.period)}"
+        if len(self._slots) > 1:
+            names = self._loop.loader_names()
+            reason += " for " + " and ".join(f"the loader {names[self._slots.index(slot)]}" for slot in move.slots)
+        if any(slot.checks and slot.checks.vetting and slot.checks.vetting.draws_random_numbers for slot in move.slots):
             reason += "; random augmentations draw other numbers from here on"
-            reason += "" if loading.workers else ", and so do later shuffles and dropout"
-        self._move = _Move(safe, loading, min(needed, self._max_workers))
-        record.tuner_is_done, record.tuner_note = False, None
-        self._change(step, safe, loading.workers, self._move.after, reason)
+            reason += "" if before.workers else ", and so do later shuffles and dropout"
+        self._move, record.tuner_is_done, record.tuner_note = move, False, None
+        self._change(step, move.slots, before.workers, move.after, reason)
 
-    def _judge(self, step: int, move: _Move, loading: Loading) -> None:
-        """By whole throughput: busy workers can slow the step itself, and must be started again each epoch."""
+    def _advise(self, move: Move, slots: list[Slot]) -> None:
+        reasons = (slot.objection or (None if self._has_no_cold_cache(slot) else _CACHES) for slot in slots)
+        why = next(filter(None, reasons), None)
+        if why and why != self._refusal:
+            self._refusal, self._record.tuner_note = why, why.replace("num_workers=N", f"num_workers={move.after}")
+            stays = f"it stays at {move.before.workers}, because {self._record.tuner_note}"
+            self._say(f"num_workers={move.after} should end the wait, but {stays}")
+        self._window = None  # the checks took time
+
+    def _has_no_cold_cache(self, slot: Slot) -> bool:
+        """Workers inherit a full cache. One that they fill is lost with them."""
+        timed = slot.checks and slot.checks.vetting and slot.checks.vetting.caches
+        if not (timed or self._record.environment.loader.cache) or not self._record.has_more_epochs:
+            return True
+        return not slot.is_persistent if slot.given else slot.has_loaded_an_epoch
+
+    def _is_ready(self, slot: Slot) -> bool:
+        return bool(slot.vet(wait=True)) and self._has_no_cold_cache(slot)
+
+    def _try_own_setting(self, step: int, slot: Slot) -> None:
+        """The estimate is a hopeful one, so it only starts a trial, and ever more rarely."""
+        self._retries += 1
+        self._epochs_to_trust, wait = 2**self._retries, slot.epoch.waited / slot.epoch.batches
+        self._move = Move([slot], Loading(slot.in_use, self._step_seconds + wait, wait, wait), slot.given)
+        self._change(step, [slot], slot.in_use, slot.given, "your own setting may be faster by now")
+
+    def _judge(self, step: int, move: Move, loading: Loading) -> None:
+        starting = sum(slot.feed.start_seconds for slot in move.slots if slot.feed and slot.workers is not None)
+        before, period = move.before, loading.period + starting / (self._record.epoch_steps or math.inf)
+        paid = move.has_paid(loading, period)
+        if paid is None:
+            return
         self._move = None
-        before = move.before
-        restart = sum(slot.feed.start_seconds for slot in move.slots if slot.feed) / (
-            self._record.epoch_steps or math.inf
-        )
-        period, raised = loading.period + restart, move.after > before.workers
-        compared = f"a step took {units.duration(period)}, against {units.duration(before.period)}"
-        # A faster step with the same wait is the machine's noise, not the workers' doing.
-        faster = period <= before.period / thresholds.TUNING_GAIN and loading.wait < _WAIT_LEFT * before.wait
-        if not (faster if raised else period <= before.period * thresholds.TUNING_GAIN):
+        if not paid:
+            compared = f"a step took {units.duration(min(move.periods))}, against {units.duration(before.period)}"
             self._change(step, move.slots, move.after, before.workers, f"the change did not pay: {compared}")
-            if not raised:  # so they did not contend, and still more may pay
+            if not move.is_raise:  # so they did not contend, and still more may pay
                 self._settled_period = None
                 return
             self._undone += 1
             self._next_look += _WINDOW_STEPS * 2**self._undone
-        elif raised:
-            # If the gain fell well short, the workers contend, and fewer would deliver as much.
-            knee = max(before.workers + 1, math.ceil(thresholds.WORKER_HEADROOM * before.batch_seconds / period))
-            if knee > 0.7 * move.after:
-                return
-            self._move = _Move(move.slots, replace(loading, workers=move.after, period=period), knee)
-            self._change(step, move.slots, move.after, knee, "the workers contend, so fewer should do as well")
-        self._settled_period = max(period, before.period) if raised and self._move is None else period
+        elif fewer := move.fewer_would_do(loading, period):
+            self._move = Move(move.slots, replace(loading, workers=move.after, period=period), fewer)
+            self._change(step, move.slots, move.after, fewer, "the workers contend, so fewer should do as well")
+        elif move.is_raise:
+            return
+        self._settled_period = period if paid else max(period, before.period)
         self._record.tuner_is_done, self._record.tuner_note = True, "more workers were tried, and did not pay"
 
     def _take_up(self, step: int) -> None:
         counts, self._resumed = self._resumed, []
         for slot, workers in zip(self._slots, counts):
             given = slot.given
-            if workers and min(workers, self._max_workers) > given and slot.vet(self._patience()):
+            if workers and min(workers, self._max_workers) > given and self._is_ready(slot):
                 self._change(step, [slot], given, min(workers, self._max_workers), "as found before the checkpoint")
 
-    def _give_up(self, slot: Slot, step: int) -> None:
-        before, slot.workers, self._move = slot.workers or 0, None, None
-        self._record.tuner_note = slot.objection
-        self._change(step, [slot], before, slot.given, str(slot.objection))
+    def _give_up_where_needed(self, step: int) -> None:
+        for slot in self._slots:
+            why = slot.objection
+            if why and (
+                slot.workers is not None
+                or (why.startswith(DIFFERED) and all(why != c.reason for c in self._record.workers.changes))
+            ):
+                self._move, self._refusal, self._record.tuner_note = None, why, why
+                self._change(step, [slot], slot.in_use, slot.given, why)
 
     def _change(self, step: int, slots: list[Slot], before: int, after: int, reason: str) -> None:
         for slot in slots:

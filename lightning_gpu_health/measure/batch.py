@@ -43,6 +43,7 @@ def measure_batch(batch: object) -> tuple[int | None, int, int]:
     """Samples, elements and bytes. The samples are the first dimension, if all parts agree on it."""
     sizes: set[int] = set()
     packed: set[int] = set()
+    graphs: set[int] = set()
     elements = byte_count = 0
     for part in parts_of(batch):
         if id(part) in packed:
@@ -54,6 +55,8 @@ def measure_batch(batch: object) -> tuple[int | None, int, int]:
             byte_count += count * part.element_size()
             if shape:
                 sizes.add(shape[0])
+        elif hasattr(type(part), "num_graphs"):  # a batch of graphs, whose tensors count nodes and edges
+            graphs.add(part.num_graphs)
         elif _holds_text(part):
             sizes.add(len(part))
         elif isinstance(part, PackedSequence):  # its first dimension counts tokens
@@ -62,6 +65,7 @@ def measure_batch(batch: object) -> tuple[int | None, int, int]:
             elements += part.size
             byte_count += part.nbytes
             sizes.update(part.shape[:1])
+    sizes = graphs or sizes
     return sizes.pop() if len(sizes) == 1 else None, elements, byte_count
 
 

@@ -17,10 +17,11 @@ PROC = Path("/proc")
 
 
 class HostProbe:
-    """Made on the training thread, sampled on another. `worker_pids` is set from outside."""
+    """Made on the training thread, sampled on another. The process ids are set from outside."""
 
     def __init__(self, cores: float) -> None:
         self.worker_pids: tuple[int, ...] = ()
+        self.other_worker_pids: tuple[int, ...] = ()  # of loaders besides the main one
         self.worker_bytes = 0.0
         self._cores = cores
         self._thread = threading.get_native_id()
@@ -40,7 +41,7 @@ class HostProbe:
         self._sample_workers(window, elapsed)
         window.add("host_samples", 1)
         window.add("reading_samples", window.total("read_bytes") + window.total("worker_read_bytes") > 0)
-        used = window.total("cpu") + window.total("worker_cpu")
+        used = window.total("cpu") + window.total("worker_cpu") + window.total("other_worker_cpu")
         window.add_reading("cpu_fraction", used / elapsed / self._cores, elapsed)
         # Forked workers share most of their pages with us, so only their private ones are added.
         memory = self._process.memory_info().rss + self.worker_bytes * len(self._workers)
@@ -56,14 +57,17 @@ class HostProbe:
     def _sample_workers(self, window: Window, elapsed: float) -> None:
         known, self._workers = self._workers, {}
         cores: set[int] = set()
-        for pid in self.worker_pids:
+        main = self.worker_pids
+        for pid in (*main, *self.other_worker_pids):
             with suppress(psutil.Error, OSError):  # workers come and go
                 process, before = known.get(pid) or (psutil.Process(pid), {})
                 counters = _counters(process, PROC / str(pid))
-                if hasattr(os, "sched_getaffinity"):
+                if hasattr(os, "sched_getaffinity") and pid in main:
                     cores |= os.sched_getaffinity(pid)
                 self._workers[pid] = process, counters
-                if before:
+                if before and pid not in main:
+                    window.add("other_worker_cpu", counters["cpu"] - before["cpu"])
+                elif before:
                     _add_difference(window, "worker_", counters, before)
                     window.add("worker_seconds", elapsed)
         if cores:

@@ -2,85 +2,112 @@
 
 from __future__ import annotations
 
-import multiprocessing.queues
-import queue
-from collections import deque
+import weakref
 from contextlib import suppress
-from itertools import islice
-from typing import Any, Callable, Sequence
+from typing import Any, Protocol, Sequence
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
+from lightning_gpu_health.measure.in_memory import is_in_memory
+from lightning_gpu_health.measure.prefetch_queue import PrefetchQueue
+from lightning_gpu_health.measure.wrapped import inner_iterator, inner_loader
 from lightning_gpu_health.record.environment import Loader
 
-_QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, deque)
-_MOST_ATTRIBUTES = 100
+_NOTABLE_WAIT = 0.002  # seconds a fetch
+_MOST_SEARCHES = 20  # in vain, for the iterator inside a wrapper
+
+
+class Loaders(Protocol):
+    def loaders(self) -> Sequence[Any]: ...
+
+    def loader_names(self) -> Sequence[str]: ...
+
+    def iterators(self) -> list[Any]:
+        """The live list, in which an entry can be replaced."""
 
 
 class LoaderProbe:
-    def __init__(self, loaders: Callable[[], Sequence[Any]], iterators: Callable[[], Sequence[Any]]) -> None:
-        self._loaders = loaders
-        self._iterators = iterators
-        self._queue: Any = None
+    """Of several loaders, the main one is the slowest; until one is slow, that with the most workers."""
+
+    def __init__(self, source: Loaders) -> None:
+        self.source = source
+        self.queue = PrefetchQueue(())
+        self._main: int | None = None
+        self._inner: dict[int, weakref.ref[Any]] = {}
+        self._searches_left = _MOST_SEARCHES
 
     def describe(self) -> tuple[Loader, int | None]:
-        """The loader's settings, and the number of workers that the user gave it. Call it once an epoch."""
-        loaders = self._loaders()
-        self._queue = _find_queue([getattr(loader, "dataset", loader) for loader in loaders])
-        plain = [loader for loader in loaders if isinstance(loader, DataLoader)]
-        if not plain:
-            return Loader(), None
-        main = max(plain, key=lambda loader: loader.num_workers)
+        """The main loader's settings, and the number of workers that the user gave it."""
+        loaders = self.source.loaders()
+        plain = [inner_loader(loader) for loader in loaders]
+        if self._main is None or self._main >= len(loaders):
+            self._main = max(range(len(plain)), key=lambda index: getattr(plain[index], "num_workers", -1))
+        loader, main = loaders[self._main], plain[self._main]
+        name = self.source.loader_names()[self._main] if len(loaders) > 1 else None
+        # With workers, a data set's own queue is in use in their copies alone.
+        self.queue = PrefetchQueue(() if getattr(main, "num_workers", 0) else [getattr(loader, "dataset", loader)])
+        if main is None:
+            return Loader(name=name), None
         described = Loader(
-            kind="iterable" if isinstance(main.dataset, IterableDataset) else "map",
+            kind="iterable" if isinstance(main.dataset, IterableDataset) else "map" if main is loader else "other",
             persistent_workers=bool(main.persistent_workers),
             pin_memory=bool(main.pin_memory),
             prefetch_factor=main.prefetch_factor,
+            name=name,
+            in_memory=main.collate_fn in (default_collate, default_convert) and is_in_memory(main.dataset),
         )
         return described, main.num_workers
 
-    def workers(self) -> tuple[int | None, tuple[int, ...]]:
-        """The highest worker count among the live iterators, and all their workers' process ids."""
-        iterators = [iterator for iterator in self._iterators() if hasattr(iterator, "_num_workers")]
-        pids = tuple(worker.pid for iterator in iterators for worker in getattr(iterator, "_workers", ()))
-        return max((iterator._num_workers for iterator in iterators), default=None), pids
+    def main_dataset(self) -> object:
+        return getattr(inner_loader(self.source.loaders()[self._main or 0]), "dataset", None)
+
+    def follow_the_slowest(self, waits: Sequence[float]) -> bool:
+        """Whether another loader has become the main one, given each one's mean wait."""
+        slowest = max(range(len(waits)), key=waits.__getitem__)
+        changes = waits[slowest] > max(_NOTABLE_WAIT, 2 * waits[self._main or 0])
+        self._main = slowest if changes else self._main
+        return changes
+
+    def workers(self) -> tuple[int | None, tuple[int, ...], tuple[int, ...]]:
+        """The main loader's number of workers, their process ids, and those of the other loaders' workers."""
+        iterators, main = [self._torchs(index, True) for index in range(len(self.source.iterators()))], self._main or 0
+        pids = [tuple(worker.pid for worker in getattr(iterator, "_workers", ())) for iterator in iterators]
+        if main >= len(pids):
+            return None, (), ()
+        return getattr(iterators[main], "_num_workers", None), pids.pop(main), sum(pids, ())
 
     def queue_depth(self) -> int | None:
         with suppress(NotImplementedError):  # macOS cannot size a process queue
-            if self._queue is not None:
-                return len(self._queue) if isinstance(self._queue, deque) else int(self._queue.qsize())
-            for iterator in (first for first in self._iterators()[:1] if hasattr(first, "_tasks_outstanding")):
-                asked = iterator._send_idx - iterator._rcvd_idx
-                if asked >= iterator._num_workers * iterator._prefetch_factor:  # else the epoch is running out
-                    return int(asked - iterator._tasks_outstanding + iterator._data_queue.qsize())
+            depth, iterator = self.queue.depth(), self._torchs(self._main or 0)
+            if depth is not None or not hasattr(iterator, "_tasks_outstanding"):
+                return depth
+            asked = iterator._send_idx - iterator._rcvd_idx
+            if asked >= iterator._num_workers * iterator._prefetch_factor:  # else the epoch is running out
+                return int(asked - iterator._tasks_outstanding + iterator._data_queue.qsize())
         return None
 
-    def delivered(self, with_queued: bool) -> list[int]:
-        """How many batches each loader has taken from its workers. Empty unless all of them have workers."""
-        iterators = [getattr(iterator, "live_iterator", iterator) for iterator in self._iterators()]
+    def delivered(self, with_queued: bool) -> int | None:
+        """How many batches the main loader has taken from its workers, if it has any."""
+        iterator = self._torchs(self._main or 0)
+        iterator = getattr(iterator, "live_iterator", iterator)
         with suppress(AttributeError, NotImplementedError):
-            return [
-                iterator._send_idx - iterator._tasks_outstanding + (_finished(iterator) if with_queued else 0)
-                for iterator in iterators
-            ]
-        return []
+            return int(iterator._send_idx - iterator._tasks_outstanding + (_finished(iterator) if with_queued else 0))
+        return None
+
+    def _torchs(self, index: int, search: bool = False) -> Any:
+        """A loader's live iterator; of a wrapper, the one inside. That is held weakly, or its workers would live on."""
+        iterators = self.source.iterators()
+        outer = iterators[index] if index < len(iterators) else None
+        if outer is None or hasattr(outer, "_num_workers"):
+            return outer
+        inner = self._inner[index]() if index in self._inner else None
+        if (inner is None or getattr(inner, "_shutdown", False)) and search and self._searches_left:
+            inner = inner_iterator(outer)
+            self._searches_left = _MOST_SEARCHES if inner is not None else self._searches_left - 1
+            self._inner.update({} if inner is None else {index: weakref.ref(inner)})
+        return inner
 
 
 def _finished(iterator: Any) -> int:
     """Batches that the workers are done with. With pin_memory they pass through two queues, and else through one."""
     return sum(int(waiting.qsize()) for waiting in {iterator._worker_result_queue, iterator._data_queue})
-
-
-def _find_queue(owners: list[Any]) -> Any:
-    """A queue on a data set, or on an object that the data set holds."""
-    for _ in range(2):
-        owners = [
-            value
-            for owner in owners
-            if type(owner).__dictoffset__
-            for value in islice(object.__getattribute__(owner, "__dict__").values(), _MOST_ATTRIBUTES)
-        ]
-        for value in owners:
-            if issubclass(type(value), _QUEUES):
-                return value
-    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from contextlib import suppress
@@ -22,12 +23,49 @@ def all_cores() -> int:
 
 def usable_cores() -> float:
     """The least of the affinity mask and every cgroup quota above this process."""
-    limits = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cores())]
+    return min(float(len(_affinity(0))), _quota())
+
+
+def cores_per_rank(local_ranks: int, world_size: int) -> float:
+    """This rank's share. A launcher may already have bound it to that, and then its mask is not divided again."""
+    if local_ranks == 1:
+        return usable_cores()
+    per_task, tasks = os.environ.get("SLURM_CPUS_PER_TASK", ""), os.environ.get("SLURM_NTASKS")
+    if per_task.isdigit() and tasks == str(world_size) and len(_affinity(0)) <= int(per_task):
+        sharers = 1.0
+    else:
+        sharers = max(1.0, local_ranks / (1 + len(_masks_of_other_ranks())))
+    return min(usable_cores() / sharers, _quota() / local_ranks)
+
+
+def _masks_of_other_ranks() -> set[frozenset[int]]:
+    """Those that have no core in common with ours. Ranks are close relatives that run the same command."""
+
+    def command(process: psutil.Process) -> list[str]:
+        return [os.path.basename(word) for word in process.cmdline()[1:]]
+
+    masks, own, relatives = set(), psutil.Process(), []
+    with suppress(psutil.Error):
+        parent = own.parent()
+        relatives = [*own.children(), *([parent, *parent.children()] if parent else [])]
+    for relative in relatives:
+        with suppress(psutil.Error, OSError):
+            if command(relative) == command(own):
+                masks.add(_affinity(relative.pid))
+    return {mask for mask in masks if mask.isdisjoint(_affinity(0))}
+
+
+def _affinity(pid: int) -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else range(all_cores()))
+
+
+def _quota() -> float:
+    limits = []
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:
             limits.append(quota[0] / quota[1])
-    return min(limits)
+    return min(limits, default=math.inf)
 
 
 def free_memory() -> float | None:
@@ -41,7 +79,8 @@ def free_memory() -> float | None:
         )
         if found:
             statistics = dict(line.split() for line in _text(group / "memory.stat").splitlines())
-            cache = sum(int(statistics.get(name, 0)) for name in ("inactive_file", "active_file"))
+            total = "total_" if "total_inactive_file" in statistics else ""  # version 1: with the groups below
+            cache = sum(int(statistics.get(total + name, 0)) for name in ("inactive_file", "active_file"))
             limits.append(max(0.0, found[0] - found[1] + cache))
     return min(limits, default=None)
 

@@ -6,7 +6,7 @@ from typing import Dict, List, Literal, Optional
 
 @dataclass
 class Loader:
-    """The training loader. Of several combined ones, that with the most workers."""
+    """The training loader. Of several combined ones, the slowest."""
 
     kind: Literal["map", "iterable", "other"] = "other"
     persistent_workers: bool = False
@@ -14,6 +14,9 @@ class Loader:
     reloaded: bool = False
     prefetch_factor: Optional[int] = None
     worker_limit: Optional[int] = None  # how many workers fit into memory and shared memory
+    name: Optional[str] = None  # its key or index among several
+    in_memory: bool = False  # its data set only indexes what is in memory
+    cache: Optional[str] = None  # the name of what its data set fills as it loads
 
 
 @dataclass

@@ -24,6 +24,7 @@ CODES = (
     "gc_pauses",
     "anomaly_mode",
     "cpu_oversubscribed",
+    "too_many_workers",
     "gpu_unused",
     "gpu_throttled",
     "idle_in_step",

@@ -72,6 +72,11 @@ class Record:
     probes: dict[str, Probe] = field(default_factory=dict)
     laps: dict[str, list[float]] = field(default_factory=dict)
 
+    @property
+    def has_more_epochs(self) -> bool:
+        """Whether the run is planned to go through its data more than once."""
+        return self.planned_steps is None or self.epoch_steps is None or self.planned_steps > self.epoch_steps
+
 
 LAP_PHASES = ("data_wait", "h2d_copy", "step", "logging", "callbacks", "other")
 

@@ -1,22 +1,14 @@
 """Fixes that depend on how the Trainer is set up, and time that no bracket covers."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import TQDMProgressBar
+from pytorch_lightning.callbacks import RichProgressBar, TQDMProgressBar
 from pytorch_lightning.plugins import AsyncCheckpointIO
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torchmetrics import SumMetric
 
 from lightning_gpu_health.guard import describe
 from tests.support.training import Model, finding, fit, loader, warned
-
-
-class RichProgressBar(pl.callbacks.ProgressBar):
-    """Lightning's own needs rich, which would change every other Trainer's bar."""
-
-    def disable(self):
-        pass
 
 
 @pytest.mark.parametrize(

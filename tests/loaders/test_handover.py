@@ -83,23 +83,6 @@ def make_loader(length, size, drop_last, sampler, workers, persistent):
     return DataLoader(data, num_workers=workers, persistent_workers=persistent and workers > 0, **batching, **choice)
 
 
-@pytest.fixture
-def plan(monkeypatch):
-    """Replaces the control law by {step: workers}. Every check and the handover are the real ones."""
-    moves, end_step = {}, tuner.Tuner.end_step
-
-    def planned(self, step):
-        self._next_look = float("inf")
-        end_step(self, step)
-        self.due = 0
-        if step in moves:
-            safe = [slot for slot in self._slots if slot.vet(self._patience())]
-            self._change(step, safe, self._record.workers.final, moves[step], "planned")
-
-    monkeypatch.setattr(tuner.Tuner, "end_step", planned)
-    return moves
-
-
 def train(make, *callbacks, **options):
     pl.seed_everything(1)
     model = Remembers()

@@ -249,7 +249,7 @@ def counter(stack):
         (zip_file, "data.zip is open"),
         (writable_file, "open handles"),
         (connection, "open handles"),
-        (thread_pool, "hung"),
+        (thread_pool, "safe that way"),  # it starts its thread at the first fetch
         (lmdb_with_locks, "lock.mdb is mapped for writing"),
         (sqlite, "open handles"),
         (counter, "two different batches"),

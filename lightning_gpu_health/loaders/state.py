@@ -1,0 +1,100 @@
+"""What a data set keeps between fetches: counters and caches. Looking runs none of its code."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Callable, Iterator
+
+import torch
+
+from lightning_gpu_health.leaks import objects
+
+_MOST_OWNERS = 100
+_MOST_ITEMS = 100_000
+_SMALL = 16
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    value: Any
+    assign: Callable[[Any], object]
+
+
+def variables(*roots: Any) -> Iterator[Variable]:
+    """Attributes of the objects and of their classes, items of small containers, and what their code names."""
+    owners, seen = list(roots), set(map(id, roots))
+    for owner in islice(owners, _MOST_OWNERS):
+        for variable in _variables_of(owner):
+            yield variable
+            cls = type(variable.value)
+            opens = objects.kind_of(cls) in ("object", "container") or objects.derives(cls, torch.utils.data.Dataset)
+            if opens and id(variable.value) not in seen:
+                seen.add(id(variable.value))
+                owners.append(variable.value)
+
+
+def _variables_of(owner: Any) -> list[Variable]:
+    cls = type(owner)
+    if objects.kind_of(cls) == "container":
+        if not objects.derives(cls, dict, list) or objects.length_of(owner) > _SMALL:
+            return []
+        items = list(dict.items(owner) if objects.derives(cls, dict) else enumerate(list.__iter__(owner)))
+        return [Variable("a container", item, functools.partial(owner.__setitem__, key)) for key, item in items]
+    if cls is types.FunctionType:
+        named = [name for name in owner.__code__.co_names if name in owner.__globals__]
+        found = [Variable(n, owner.__globals__[n], functools.partial(owner.__globals__.__setitem__, n)) for n in named]
+        for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or ()):
+            with suppress(ValueError):  # an empty cell
+                found.append(Variable(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")))
+        return found
+    places = [owner, *(base for base in objects.ancestors(cls) if not objects.is_library(objects.module_name(base)))]
+    return [
+        Variable(name, value, functools.partial(setattr, place, name))
+        for place in places
+        for name, value in objects.attributes(place)
+        if name in ("__getitem__", "__getitems__", "__call__") or not name.startswith("__")
+    ]
+
+
+def counters(*roots: Any) -> dict[tuple[int, str], Variable]:
+    """Every whole number, under a key that stays the same while nothing else changes."""
+    numbers = (variable for variable in variables(*roots) if type(variable.value) is int)
+    return {(index, variable.name): variable for index, variable in enumerate(numbers)}
+
+
+class CacheWatch:
+    """Finds a cache by its filling up between two looks."""
+
+    def __init__(self, dataset: object) -> None:
+        self._dataset = dataset
+        self._before = self._fills()
+
+    def growing(self, batches: int) -> str | None:
+        """The name of what has gained an entry for at least every second of the `batches` since the first look."""
+        grown = (key[1] for key, fill in self._fills().items() if fill - self._before.get(key, fill) >= batches / 2)
+        return next(grown, None)
+
+    def _fills(self) -> dict[tuple[int, str], int]:
+        return {(id(found.value), found.name): _fill(found.value) for found in variables(self._dataset)}
+
+
+def _fill(value: Any) -> int:
+    cls = type(value)
+    if cls is _LRU_CACHE:
+        _, _, most, size = value.cache_info()
+        return int(size) if most is None or most > 128 else 0  # a small one is for open files or shards
+    if objects.derives(cls, dict):
+        return dict.__len__(value)
+    if cls is list and len(value) <= _MOST_ITEMS:
+        return -sum(item is None for item in value)
+    is_mask = (cls is torch.Tensor and value.dtype is torch.bool and value.is_cpu) or (
+        "numpy" in sys.modules and cls is sys.modules["numpy"].ndarray and value.dtype == bool
+    )
+    return int(value.sum()) if is_mask and value.ndim == 1 else 0

@@ -1,0 +1,42 @@
+"""A queue of ready batches that a data set keeps for itself."""
+
+from __future__ import annotations
+
+import multiprocessing.queues
+import queue
+from collections import deque
+from itertools import islice
+from typing import Any, Sequence
+
+_QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
+_MOST_ATTRIBUTES = 100
+
+
+class PrefetchQueue:
+    """A deque may be anything, so it counts only once a fetch has taken from it and something else has added to it."""
+
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        parts = _attributes(datasets)
+        parts += _attributes(parts)
+        self._queue = next((part for part in parts if issubclass(type(part), _QUEUES)), None)
+        self._deques = [part for part in parts if type(part) is deque] if self._queue is None else []
+        self._lengths = list(map(len, self._deques))
+        self._shrank: set[int] = set()
+
+    def look(self, after_fetch: bool) -> None:
+        for index, (found, before) in enumerate(zip(self._deques, self._lengths)):
+            length = self._lengths[index] = len(found)
+            if after_fetch and length < before:
+                self._shrank.add(index)
+            elif not after_fetch and length > before and index in self._shrank:
+                self._queue, self._deques = found, []
+
+    def depth(self) -> int | None:
+        if self._queue is None:
+            return None
+        return len(self._queue) if type(self._queue) is deque else int(self._queue.qsize())
+
+
+def _attributes(owners: Sequence[Any]) -> list[Any]:
+    stored = (object.__getattribute__(owner, "__dict__") for owner in owners if type(owner).__dictoffset__)
+    return [value for attributes in stored for value in islice(attributes.values(), _MOST_ATTRIBUTES)]
