@@ -68,11 +68,12 @@ def leave_out(timed, seconds):
     """
     for callback in timed.callbacks:
         if isinstance(callback, GpuHealth) and callback._run is not None:
-            monitor = callback._run._measuring
-            monitor.clock.since += seconds
-            monitor._began += seconds
-            monitor._cut_at_time += seconds
-            monitor._review_at += seconds
+            session = callback._run.session
+            if session.is_running:
+                session.context.clock.since += seconds
+                session.context.recorder._cut_at += seconds
+                session._began += seconds
+                session._review_at += seconds
 
 
 def train(name, steps, accelerator, conductor):

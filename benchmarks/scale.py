@@ -13,12 +13,11 @@ from dataclasses import replace
 
 from torch.distributed import TCPStore
 
-from lightning_gpu_health import monitor
-from lightning_gpu_health.guard import Guard
+from lightning_gpu_health import session
 from lightning_gpu_health.judge.assemble import assemble, summarise
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.exchange import Exchange
-from lightning_gpu_health.measure.ledger import Laps, Ledger
+from lightning_gpu_health.measure.window_builder import StepSamples, WindowBuilder
 from lightning_gpu_health.record import figures
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.files import report_json
@@ -29,16 +28,16 @@ from lightning_gpu_health.render.html import page
 
 def simulated_rank(world_size, rng, wait):
     record = Record(Environment(world_size=world_size, host="node-0001.cluster"), status="finished", steps=1000)
-    ledger = Ledger(defaultdict(float), Laps())
-    ledger.on_full = lambda: (
-        record.timeline.add(ledger.cut()),
-        setattr(ledger, "full_at", ledger.steps + record.timeline.room()),
+    builder = WindowBuilder(defaultdict(float), StepSamples())
+    builder.on_full = lambda: (
+        record.timeline.add(builder.cut()),
+        setattr(builder, "full_at", builder.steps + record.timeline.room()),
     )
     for _ in range(record.steps):
-        for account, seconds in ((phases.STEP, 0.1), (phases.FETCH, wait), (phases.PEERS_IN_STEP, 0.06 - wait)):
-            ledger.spent[account] += seconds * rng.uniform(0.98, 1.02)
-        ledger.end_step(32, 32)
-    record.laps = {str(step): lap for step, lap in ledger.laps.kept.items()}
+        for category, seconds in ((phases.STEP, 0.1), (phases.FETCH, wait), (phases.PEERS_IN_STEP, 0.06 - wait)):
+            builder.spent[category] += seconds * rng.uniform(0.98, 1.02)
+        builder.end_step(32, 32)
+    record.step_samples = {str(step): sample for step, sample in builder.step_samples.kept.items()}
     return record
 
 
@@ -55,21 +54,24 @@ def measure(world_size):
     rng = random.Random(0)
     record, slow = simulated_rank(world_size, rng, 0.001), summarise(simulated_rank(world_size, rng, 0.05))
     usual, point = summarise(record), dict.fromkeys(figures.METRICS, 0.123456789)
-    exchange = Exchange(store, 0, world_size, Guard())
+    exchange = Exchange(store, 0, world_size, lambda job: job())
     exchange.close()  # its jobs are run and timed here instead
     exchange._join()
     for rank in range(1, world_size):
-        post = slow if rank == 5 else usual
-        store.set(f"{exchange._prefix}/post/{rank}", to_json(replace(post, row=replace(post.row, rank=rank))))
+        summary = slow if rank == 5 else usual
+        store.set(f"{exchange._prefix}/summary/{rank}", to_json(replace(summary, row=replace(summary.row, rank=rank))))
         store.set(f"{exchange._prefix}/point/{rank}", to_json([50, point]))
     costs, shares = [], []
-    for pace, job in ((exchange._point_pace, exchange._read_points), (exchange._post_pace, exchange._read_posts)):
+    for pace, job in (
+        (exchange._point_pace, exchange._read_points),
+        (exchange._summary_pace, exchange._read_summaries),
+    ):
         pace._began -= 3600  # as after the first minutes
         costs.append(cpu_seconds(lambda pace=pace, job=job: pace.run(lambda _: job()))[0])
         shares.append(costs[-1] / pace.left())
-    review, report = cpu_seconds(lambda: assemble(record, summarise(record), exchange.posts))
+    review, report = cpu_seconds(lambda: assemble(record, summarise(record), exchange.summaries))
     saving, text = cpu_seconds(lambda: report_json(report))
-    shares.append((review + saving) / monitor.review_gap(3600, review, world_size))
+    shares.append((review + saving) / session.review_gap(3600, review, world_size))
     assert [(found.code, found.evidence["rank"]) for found in report.warnings] == [("straggler", 5)]
     milliseconds = "".join(f"{1000 * cost:11.1f}" for cost in (*costs, review))
     print(f"{world_size:6}{milliseconds}{sum(shares):10.3%}{len(text) / 1e3:10.0f}{len(page(report)) / 1e3:10.0f}")
@@ -78,6 +80,6 @@ def measure(world_size):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 256, 1024])
-    print(" ranks  points ms   posts ms  review ms      lost   JSON kB   HTML kB")
+    print(" ranks  points ms   summaries ms  review ms      lost   JSON kB   HTML kB")
     for ranks in parser.parse_args().ranks:
         measure(ranks)

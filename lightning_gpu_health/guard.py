@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections import Counter
 from contextlib import suppress
-from typing import Any, Callable, TypeVar
+from inspect import isfunction
+from typing import Any, Callable, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -18,57 +20,93 @@ class Unavailable(Exception):
 
 
 class Guard:
-    """Runs probes by name. One that fails warns once; one that keeps failing is switched off."""
+    """Runs the functions of named parts. A part that fails warns once; one that keeps failing is switched off."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.states: dict[str, tuple[str, str | None]] = {}
+        self.states: dict[str, tuple[Literal["on", "unavailable", "failed"], str | None]] = {}
         self._quiet = quiet
         self._strict = os.environ.get("GPU_HEALTH_STRICT") == "1"
-        self._streaks: dict[str, int] = {}
+        self._off: set[str] = set()
+        self._failures: Counter[str] = Counter()
+        self._streaks: dict[str, Counter[str]] = {}  # of each part's functions that are failing now
 
-    def call(self, probe: str, function: Callable[..., T], *args: Any) -> T | None:
-        """The function's result, or None if it failed or its probe is off."""
-        streak = self._streaks.get(probe, 0)
-        if streak >= FAILURES_IN_A_ROW:
-            return None
+    def call(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """The function's result, or None if it failed or its part is off."""
+        return None if part in self._off else self.finish(part, function, *args)
+
+    def start(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Like `call`, and lists the part as on unless it says otherwise."""
+        self.states.setdefault(part, ("on", None))
+        return self.call(part, function, *args)
+
+    def finish(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Like `call`, also for a part that is off: it may have something to put back, or a last chance to take."""
         try:
             result = function(*args)
         except Unavailable as reason:
-            self.unavailable(probe, str(reason))
+            self.unavailable(part, str(reason))
             return None
         except Exception as error:
             if self._strict:
                 raise
-            self._failed(probe, describe(error))
+            self._failed(part, function, describe(error))
             return None
-        if streak:
-            self._streaks[probe] = 0
+        if part in self._streaks:
+            self._worked(part, function)
         return result
 
-    def start(self, probe: str, function: Callable[..., T], *args: Any) -> T | None:
-        """Like `call`, and lists the probe as on unless it says otherwise."""
-        self.states.setdefault(probe, ("on", None))
-        return self.call(probe, function, *args)
+    def unavailable(self, part: str, reason: str) -> None:
+        self.states[part] = ("unavailable", reason)
+        self._off.add(part)
 
-    def unavailable(self, probe: str, reason: str) -> None:
-        self.states[probe] = ("unavailable", reason)
+    def _worked(self, part: str, function: object) -> None:
+        streaks = self._streaks[part]
+        if streaks.pop(_name(function), 0) and not streaks and self._failures[part] < FAILURES_IN_A_ROW:
+            self.states[part] = ("on", f"it worked again after: {self.states[part][1]}")
 
-    def retry(self, probe: str) -> None:
-        """Give a probe that was switched off another try, without a second warning."""
-        if probe in self._streaks:
-            self._streaks[probe] = 0
-
-    def _failed(self, probe: str, reason: str) -> None:
-        first = probe not in self._streaks
-        self._streaks[probe] = self._streaks.get(probe, 0) + 1
-        self.states[probe] = ("failed", reason)
-        if first and not self._quiet:
-            message = f"gpu-health: {probe} failed, and training goes on: {reason!r}"
+    def _failed(self, part: str, function: object, reason: str) -> None:
+        self._failures[part] += 1
+        self._streaks.setdefault(part, Counter())[_name(function)] += 1
+        if self._streaks[part][_name(function)] >= FAILURES_IN_A_ROW:
+            self._off.add(part)
+        self.states[part] = ("failed", reason)
+        if self._failures[part] == 1 and not self._quiet:
+            message = f"gpu-health: {part} failed, and training goes on: {reason!r}"
             try:
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
             except Exception:  # the user runs with warnings as errors
                 with suppress(Exception):
                     print(message, file=sys.stderr)
+
+
+def _name(function: object) -> str:
+    return str(getattr(function, "__qualname__", ""))
+
+
+class Listeners:
+    """The probes or the sinks of a run. Each is called, under the guard, for the hooks of `base` that it overrides."""
+
+    def __init__(self, guard: Guard, base: type) -> None:
+        self._guard = guard
+        self._calls: dict[object, list[tuple[str, Any]]] = {h: [] for h in vars(base).values() if isfunction(h)}
+
+    def start(self, name: str, make: Callable[..., T], *args: Any) -> T | None:
+        listener = self._guard.start(name, make, *args)
+        for hook, calls in self._calls.items() if listener is not None else ():
+            if getattr(type(listener), hook.__name__) is not hook:  # type: ignore[attr-defined]
+                calls.append((name, getattr(listener, hook.__name__)))  # type: ignore[attr-defined]
+        return listener
+
+    def tell(self, hook: Callable[..., object], *args: Any) -> bool:
+        """Whether any of them answered with something true."""
+        answer = False
+        for name, method in self._calls[hook]:
+            answer = self._guard.call(name, method, *args) or answer
+        return answer
+
+    def finish(self, hook: Callable[..., object], *args: Any) -> None:
+        for name, method in self._calls[hook]:
+            self._guard.finish(name, method, *args)
 
 
 def attempt(function: Callable[[], T]) -> tuple[T | None, Exception | None]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from lightning_gpu_health.judge.findings import CODES
 from lightning_gpu_health.record.figures import METRICS
 from lightning_gpu_health.record.files import load_report
-from lightning_gpu_health.record.finding import CODES
 from tests.support.training import ROOT, flat, python, warned
 
 EXAMPLES = ROOT / "examples"

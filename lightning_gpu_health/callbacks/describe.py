@@ -11,25 +11,26 @@ from typing import Any, Iterator
 import torch
 
 from lightning_gpu_health import __version__
-from lightning_gpu_health.callbacks import internals
+from lightning_gpu_health.callbacks import internals, namespaces
+from lightning_gpu_health.callbacks.options import Options
+from lightning_gpu_health.export import loggers
+from lightning_gpu_health.export.publisher import SinkMaker
+from lightning_gpu_health.export.sinks import FileSink, TerminalSink
+from lightning_gpu_health.export.step_summary import StepSummarySink
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.gpu.device import Device
 from lightning_gpu_health.record.environment import Environment
-
-
-def new_run_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
 def local_ranks(trainer: Any) -> int:
     return max(1, int(trainer.world_size // max(1, trainer.num_nodes)))
 
 
-def environment(trainer: Any, device: Device, run_id: str) -> Environment:
+def environment(trainer: Any, device: Device) -> Environment:
     versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
-    versions.update(lightning=internals.namespace_of(trainer).__version__, gpu_health=__version__)
+    versions.update(lightning=namespaces.of(trainer).__version__, gpu_health=__version__)
     return Environment(
-        run_id=run_id,
+        run_id=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}",
         host=platform.node(),
         device_type=device.type,
         device=device.name,
@@ -77,20 +78,18 @@ def planned_steps(trainer: Any) -> tuple[int | None, int | None]:
     return int(per_epoch) if math.isfinite(per_epoch) else None, int(min(limits)) if limits else None
 
 
-def trainable_parameters(trainer: Any) -> int:
-    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
-    return sum(parameter.requires_grad for group in groups for parameter in group["params"])
-
-
-def holders(trainer: Any) -> Iterator[tuple[str, Any]]:
-    """Where the search for leaks starts, under the names that findings use."""
-    yield "model", trainer.lightning_module
-    yield "datamodule", trainer.datamodule
-    taken = set()
-    for index, owner in enumerate([*trainer.callbacks, *trainer.loggers]):
-        name = type(owner).__name__
-        yield f"{name}[{index}]" if name in taken else name, owner
-        taken.add(name)
+def sinks(trainer: Any, options: Options, run_id: str) -> Iterator[tuple[str, SinkMaker]]:
+    """Only rank 0 has anything to say."""
+    if trainer.global_rank == 0:
+        if options.whole:
+            yield (
+                "saving the report",
+                lambda: FileSink(options.report_dir or internals.default_report_dir(trainer), run_id),
+            )
+        yield from loggers.sinks_for(trainer.loggers, options.alerts, with_media=options.whole)
+        if options.verbose:
+            yield "printing", lambda: TerminalSink(always=options.whole)
+        yield "the job summary", StepSummarySink
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 from lightning_gpu_health.record.files import load_report, write_whole
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.record.schema import to_json
+from lightning_gpu_health.render.html import NotebookReport
 
 
-class Handback:
+class SpawnedReport:
     """Names a temporary file. It is written only by a spawned child, and removed when it has been read."""
 
     def __init__(self, path: str | None = None, home: int | None = None) -> None:
@@ -25,7 +26,7 @@ class Handback:
         self._path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handback, (self._path, self._home)
+        return SpawnedReport, (self._path, self._home)
 
     def give(self, report: Report) -> None:
         write_whole(self._path, to_json(report))
@@ -35,7 +36,10 @@ class Handback:
             return None
         report = load_report(self._path)
         _remove(self._path, self._home)
-        return report
+        return NotebookReport.of(report)
+
+
+Handback = SpawnedReport  # its name in released pickles
 
 
 def _remove(path: str, home: int) -> None:

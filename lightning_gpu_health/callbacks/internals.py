@@ -1,28 +1,24 @@
-"""All access to Lightning's private parts, and to the two namespaces that it is installed under."""
+"""All access to Lightning's private parts."""
 
 from __future__ import annotations
 
+import math
 import os
-from contextlib import suppress
-from importlib import import_module
 from itertools import islice
 from operator import attrgetter
-from types import CodeType
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
-import pytorch_lightning
+import torch
 
+from lightning_gpu_health.callbacks import namespaces
 from lightning_gpu_health.guard import Unavailable
+from lightning_gpu_health.measure.probe import Step
 
-NAMESPACES: list[Any] = [pytorch_lightning]
-with suppress(ImportError):
-    NAMESPACES.append(import_module("lightning.pytorch"))
-
-if TYPE_CHECKING:
-    Callback = pytorch_lightning.Callback
-else:
-    # Each namespace's Trainer checks for its own base class.
-    Callback = type("Callback", tuple(namespace.Callback for namespace in NAMESPACES), {"__module__": __name__})
+# Inside torch.compile our code must vanish: reading a clock would break the graph.
+# Early builds of torch 2.1, such as NVIDIA's for the Jetson, may have neither name.
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or getattr(
+    torch._utils, "is_compiling", lambda: False
+)
 
 _MOST_LOADERS = 100
 _NEEDED = (
@@ -38,22 +34,21 @@ _NEEDED = (
 )
 
 
-def is_a(value: object, name: str) -> bool:
-    """Whether `value` is of Lightning's class `name`, such as "callbacks.Checkpoint", in either namespace."""
-    return isinstance(value, tuple(attrgetter(name)(namespace) for namespace in NAMESPACES))
+def when_finished(trainer: Any, action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` as the Trainer marks itself finished, which no fit() returns without. The result cancels it."""
+    state, plain = trainer.state, type(trainer.state)
 
+    def cancel() -> None:
+        object.__setattr__(state, "__class__", plain)
 
-def namespace_of(trainer: object) -> Any:
-    return NAMESPACES[-1 if any(cls.__module__.startswith("lightning.") for cls in type(trainer).__mro__) else 0]
+    def set_attribute(_: object, name: str, value: object) -> None:
+        object.__setattr__(state, name, value)
+        if name == "status" and state.finished:
+            action()
 
-
-def hook_caller(trainer: object) -> CodeType | None:
-    """The code of Lightning's loop over its callbacks, provided that it still asks whether a hook is callable."""
-    with suppress(AttributeError):
-        code: CodeType = namespace_of(trainer).trainer.call._call_callback_hooks.__code__
-        if "callable" in code.co_names:
-            return code
-    return None
+    copied = lambda _, protocol: (plain, (), vars(state))  # noqa: E731
+    state.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute, "__reduce_ex__": copied})
+    return cancel
 
 
 def does_nothing(owner: object, hook: str) -> bool:
@@ -63,7 +58,7 @@ def does_nothing(owner: object, hook: str) -> bool:
 
 
 def is_plain(profiler: object) -> bool:
-    return type(profiler) in [namespace.profilers.PassThroughProfiler for namespace in NAMESPACES]
+    return type(profiler) in [namespace.profilers.PassThroughProfiler for namespace in namespaces.imported()]
 
 
 def default_report_dir(trainer: Any) -> str:
@@ -95,6 +90,7 @@ class Loop:
         self._trainer = trainer
         self._fit_loop = trainer.fit_loop
         self._epoch_loop: Any = getattr(trainer.fit_loop, "epoch_loop", None)
+        self._batch_index, self._fetched = math.inf, 0
 
     def check(self) -> bool:
         for path in _NEEDED:
@@ -118,6 +114,31 @@ class Loop:
         ]
         return [(owner, method, what) for owner, method, what in found if hasattr(type(owner), method)]
 
+    def begin_epoch(self) -> None:
+        self._fetched = self.fetched()
+
+    def step(self, batch: Any, batch_index: int) -> tuple[Step, bool]:
+        """The step that has just ended, and whether it is its epoch's first."""
+        step, is_first = Step(batch, self._trainer.current_epoch), batch_index <= self._batch_index
+        self._batch_index = batch_index
+        if self.steps_fetch():
+            step.batches, self._fetched = self.fetched() - self._fetched, self.fetched()
+        return step, is_first
+
+    def trainable_parameters(self) -> int:
+        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return sum(parameter.requires_grad for group in groups for parameter in group["params"])
+
+    def holders(self) -> Iterator[tuple[str, Any]]:
+        """Where the search for leaks starts, under the names that findings use."""
+        yield "model", self._trainer.lightning_module
+        yield "datamodule", self._trainer.datamodule
+        taken = set()
+        for index, owner in enumerate([*self._trainer.callbacks, *self._trainer.loggers]):
+            name = type(owner).__name__
+            yield f"{name}[{index}]" if name in taken else name, owner
+            taken.add(name)
+
     def axis_step(self) -> int:
         """The step that the user's own metrics are logged at. With several optimisers, `global_step` is another."""
         try:
@@ -133,7 +154,7 @@ class Loop:
     def should_log(self) -> bool:
         trainer = self._trainer
         every = trainer.log_every_n_steps
-        if not every or ((self.axis_step() + 1) % every and not trainer.should_stop):
+        if not every or not trainer.loggers or ((self.axis_step() + 1) % every and not trainer.should_stop):
             return False
         accumulating = getattr(self._fit_loop, "_should_accumulate", None)
         return not (accumulating and accumulating())

@@ -6,11 +6,11 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, Callable, Optional, Sequence, SupportsIndex, Union
 
-from lightning_gpu_health.callbacks import internals
+from lightning_gpu_health.callbacks import namespaces
 from lightning_gpu_health.callbacks.hooks import Hooks
 from lightning_gpu_health.callbacks.options import Options
 from lightning_gpu_health.guard import attempt
-from lightning_gpu_health.judge.gate import Gate
+from lightning_gpu_health.judge.gate import Gate, codes
 from lightning_gpu_health.record import arguments
 
 
@@ -28,6 +28,7 @@ class GpuHealth(Hooks):
         verbose: Print warnings during training, and the summary at its end.
     """
 
+    __module__ = "lightning_gpu_health"  # as pickles name it
     _rank_as_leader = 2
 
     def __init__(
@@ -46,7 +47,7 @@ class GpuHealth(Hooks):
             raise TypeError(f"gate must be a Gate, such as Gate(min_busy_fraction=0.8), not {gate!r}")
         if batch_size_fn is not None and not callable(batch_size_fn):
             raise TypeError(f"batch_size_fn must be a function of the batch, not {batch_size_fn!r}")
-        ignored = arguments.codes("ignore", ignore)
+        ignored = codes("ignore", ignore)
         for code in set(ignored) & set(gate.fail_on if gate else ()):
             raise ValueError(f"{code!r} is both in ignore and in the gate's fail_on")
         super().__init__(
@@ -67,6 +68,8 @@ class GpuHealth(Hooks):
 class GraphLeakDetector(Hooks):
     """Finds autograd graphs and tensors that pile up, and names their holder and line."""
 
+    __module__ = "lightning_gpu_health"
+
     def __init__(self) -> None:
         super().__init__(Options(detect_leaks=True))
 
@@ -77,6 +80,8 @@ class WorkerTuner(Hooks):
     Args:
         max_workers: The most workers to give a loader.
     """
+
+    __module__ = "lightning_gpu_health"
 
     def __init__(self, *, max_workers: Optional[int] = None) -> None:
         if max_workers is not None and (isinstance(max_workers, bool) or not isinstance(max_workers, int)):
@@ -94,7 +99,7 @@ class AddedGpuHealth(GpuHealth):
     def __init__(self, marker: str, report_dir: Optional[str]) -> None:
         super().__init__(report_dir=report_dir)
         self._marker = marker
-        self._stand_in: type = internals.NAMESPACES[0].Callback
+        self._stand_in: type = namespaces.imported()[0].Callback
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A script that never asked for this package must not save pickles that need it. Spawned ranks get it all."""
@@ -112,7 +117,7 @@ class AddedGpuHealth(GpuHealth):
         return {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stand_in = internals.namespace_of(trainer).Callback
+        self._stand_in = namespaces.of(trainer).Callback
         if stage == "fit":
             attempt(Path(self._marker).touch)
         super().setup(trainer, pl_module, stage)

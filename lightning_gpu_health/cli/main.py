@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import IO, Any
+from typing import IO, Any, Iterator
 
 import click
 
@@ -18,6 +18,7 @@ from lightning_gpu_health.judge.compare import compare
 from lightning_gpu_health.judge.gate import Gate
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.files import BadFile, load_baseline, load_report, write_whole
+from lightning_gpu_health.record.report import GateResult
 from lightning_gpu_health.record.schema import to_json
 from lightning_gpu_health.render import terminal, wording
 
@@ -76,6 +77,7 @@ def report_command(path: str, html_path: str | None) -> None:
 
         _write(html_path, page(report))
     terminal.show(terminal.summary(report, path, in_full=True))
+    terminal.show(wording.which_run(report))
     if html_path:
         terminal.show(f"page: {wording.as_text(html_path)}")
 
@@ -115,12 +117,25 @@ def check_command(path: str, fail_on: tuple[str, ...], as_json: bool, **limits: 
     report = load_report(path)
     result = apply_gate(gate, report, load_baseline(gate.baseline) if gate.baseline else None)
     code = wording.EXIT_CODES[result.verdict] if gate.rejects(result) else 0
-    terminal.show(to_json({**vars(result), "exit_code": code}, 2) if as_json else terminal.gate(result, path, code))
+    run = {"exit_code": code, "run_id": report.environment.run_id, "ended_at": report.ended_at}
+    text = f"{terminal.gate(result, path, code)}\n   = read: {wording.which_run(report)}"
+    terminal.show(to_json({**vars(result), **run}, 2) if as_json else text)
+    for remark in _idle_limits(gate, result):
+        click.echo(f"gpu-health: {remark}", err=True)
     try:
         append_step_summary(result, path)
     except OSError as error:
         click.echo(f"gpu-health: GITHUB_STEP_SUMMARY could not be written: {error.strerror}", err=True)
     sys.exit(code)
+
+
+def _idle_limits(gate: Gate, result: GateResult) -> Iterator[str]:
+    is_given = click.get_current_context().get_parameter_source("max_busy_drop") != click.core.ParameterSource.DEFAULT
+    if is_given and not gate.baseline:
+        yield "--max-busy-drop checks nothing without --baseline"
+    for check in result.checks:
+        if check.limit == (1 if check.name == "data_wait_fraction" else 0):
+            yield f"the limit on {wording.check_name(check)} cannot fail: {check.allowed}. A share of 1 means 100%."
 
 
 @main.command("compare")
@@ -132,7 +147,9 @@ def compare_command(first: str, second: str) -> None:
     for path, report in zip((first, second), reports):
         if not any(sum(row.ms_per_step.values()) for row in report.ranks):
             raise BadFile(path, f"nothing to compare: it has {units.count(report.steps, 'step')}, none after warm-up")
-    terminal.show(comparison_text(compare(*reports), first, second))
+    terminal.show(
+        comparison_text(compare(*reports), *(f"{p} ({wording.which_run(r)})" for p, r in zip((first, second), reports)))
+    )
 
 
 @main.command("env")

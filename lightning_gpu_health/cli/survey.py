@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import platform
 import sys
+import threading
 from importlib import metadata
 
+import psutil
 import torch
 
 from lightning_gpu_health import __version__
@@ -13,7 +15,7 @@ from lightning_gpu_health.guard import Guard, Unavailable
 from lightning_gpu_health.loaders import handles
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.gpu.device import open_device, open_driver
-from lightning_gpu_health.measure.host import HostProbe
+from lightning_gpu_health.measure.host import own_counters
 from lightning_gpu_health.record import units
 from lightning_gpu_health.render import terminal
 
@@ -28,12 +30,9 @@ def survey() -> str:
         guard.unavailable("cuda_events", why)
         name, driver = "mps" if torch.backends.mps.is_available() else "cpu", open_driver(guard, lambda: None)
     driver.close()
-    host = guard.start("host", HostProbe, machine.usable_cores())
-    signals = (host and guard.call("host", host.sample, 1.0)) or None
-    guard.start(
-        "storage reads", _need, bool(signals and "read_bytes" in signals.sums), "they are counted only on Linux"
-    )
-    guard.start("run-queue wait", _need, bool(signals and "queued" in signals.sums), "this kernel has no schedstat")
+    signals = guard.start("host", lambda: own_counters(psutil.Process(), threading.get_native_id())) or {}
+    guard.start("storage reads", _need, "read_bytes" in signals, "they are counted only on Linux")
+    guard.start("run-queue wait", _need, "queued" in signals, "this kernel has no schedstat")
     guard.start("worker_tuner", _need, sys.platform == "linux" and handles.PROC.is_dir(), "it needs Linux and /proc")
     guard.start("ranks", _need, torch.distributed.is_available(), "this build of torch has no torch.distributed")
     source = (driver.name or "cuda_events") if torch.cuda.is_available() else "host"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from lightning_gpu_health.export.sinks import Ending, Sink
 from lightning_gpu_health.record.figures import METRICS
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import Report
@@ -13,9 +14,11 @@ SECTION = "gpu_health/"
 _AXIS = "trainer/global_step"
 
 
-class WandbRun:
-    def __init__(self, logger: Any, alerts: bool) -> None:
-        self._run, self._alerts = logger.experiment, alerts
+class WandbSink(Sink):
+    """Tables cost milliseconds, so they go out only on a new warning and at the end."""
+
+    def __init__(self, logger: Any, alerts: bool, with_media: bool) -> None:
+        self._run, self._alerts, self._with_media, self._step = logger.experiment, alerts, with_media, 0
         prefix = getattr(logger, "_prefix", "")
         self._section = f"{prefix}{logger.LOGGER_JOIN_CHAR}{SECTION}" if prefix else SECTION
         self._own_axis = not getattr(logger, "_wandb_init", {}).get("sync_tensorboard")
@@ -23,9 +26,17 @@ class WandbRun:
             for name in METRICS:
                 self._run.define_metric(self._section + name, step_metric=_AXIS)
 
-    def publish(self, report: Report, new: Sequence[Finding], page: str | None, step: int) -> None:
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._step = step
+
+    def conclude(self, ending: Ending) -> None:
+        self.announce(ending.report, ending.new, ending.page if self._with_media else None)
+
+    def announce(self, report: Report, new: Sequence[Finding], page: str | None = None) -> None:
         import wandb
 
+        if not self._with_media:
+            return
         ended = report.status != "running"
         media: dict[str, Any] = {"findings": _findings_table(wandb, report)}
         if page is not None:
@@ -34,7 +45,7 @@ class WandbRun:
             media["time_by_phase"] = _phase_chart(wandb, report)
         row = {self._section + name: value for name, value in media.items()}
         if ended and self._own_axis:
-            row[_AXIS] = step
+            row[_AXIS] = self._step
         # During training the table joins the next row, so that it uses up none of W&B's own steps.
         self._run.log(row, commit=ended)
         summary = {

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from datetime import datetime
 from statistics import fmean
 from typing import Mapping, Sequence
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.findings import judge, rank
 from lightning_gpu_health.judge.ranks import join_findings
-from lightning_gpu_health.record import figures
+from lightning_gpu_health.record import figures, keys
 from lightning_gpu_health.record.environment import Environment
-from lightning_gpu_health.record.observed import Post, Record
+from lightning_gpu_health.record.observed import RankSummary, Record
 from lightning_gpu_health.record.report import FORMAT, Rank, Readings, Report
 from lightning_gpu_health.record.window import PHASES, Window, merge, split
 
 _PUBLIC_HOOK_PHASES = ("step", "validation", "other")
 
 
-def summarise(record: Record) -> Post:
+def summarise(record: Record) -> RankSummary:
     """Judge one rank."""
     environment, windows = record.environment, record.timeline.steady
     steady, whole = merge(windows), merge(record.timeline.windows)
     phases = PHASES if environment.exact_phases else _PUBLIC_HOOK_PHASES
     findings, recommended = judge(record)
-    waited = steady.named("peer_wait")
+    waited = steady.named(keys.PEER_WAIT)
     row = Rank(
         rank=record.rank,
         host=environment.host,
@@ -37,14 +38,15 @@ def summarise(record: Record) -> Post:
         trimmed=trimmed(windows, environment),
         ms_per_step={phase: round(1000 * steady.phase(phase) / steady.steps, 4) for phase in phases if steady.steps},
     )
-    return Post(
+    return RankSummary(
         row=row,
         seconds={phase: whole.phase(phase) for phase in phases},
         host_seconds={phase: record.host_seconds.get(phase, 0.0) for phase in phases},
         findings=findings,
         failed_probes={name: probe for name, probe in record.probes.items() if probe.status == "failed"},
         recommended_workers=recommended,
-        laps=record.laps,
+        step_samples=record.step_samples,
+        first_seen={**{str(finding.key): record.steps for finding in findings}, **record.first_seen},
     )
 
 
@@ -57,50 +59,53 @@ def trimmed(windows: Sequence[Window], environment: Environment) -> Readings:
     blocks = [block for block in map(merge, split(windows, thresholds.GATE_BLOCKS)) if block.wall > 0]
     if len(blocks) < thresholds.GATE_BLOCKS // 2:
         return _readings(merge(windows), environment)
-    idlest = min(blocks, key=lambda block: figures.busy(block, environment, block.mean("driver_busy"))[0] or 0)
+    idlest = min(blocks, key=lambda block: figures.busy(block, environment, block.mean(keys.DRIVER_BUSY))[0] or 0)
     slowest = max(blocks, key=lambda block: block.wall / block.steps)
     reading = figures.driver_busy(merge(blocks), environment)
     without_idlest, without_slowest = (merge(b for b in blocks if b is not worst) for worst in (idlest, slowest))
-    shares = figures.readings(without_idlest, environment, reading and without_idlest.mean("driver_busy"))
+    shares = figures.readings(without_idlest, environment, reading and without_idlest.mean(keys.DRIVER_BUSY))
     speeds = figures.readings(without_slowest, environment, None)
     return replace(shares, steps_per_second=speeds.steps_per_second, samples_per_second=speeds.samples_per_second)
 
 
-def assemble(record: Record, own: Post, others: Mapping[int, Post] | None) -> Report:
+def assemble(record: Record, own: RankSummary, others: Mapping[int, RankSummary] | None) -> Report:
     """`others` holds what the other ranks have sent. It is None on them, and where there are none."""
-    posts = [own, *(post for _, post in sorted((others or {}).items()))]
-    rows = {post.row.rank: post.row for post in posts}
+    summaries = [own, *(summary for _, summary in sorted((others or {}).items()))]
+    rows = {summary.row.rank: summary.row for summary in summaries}
     if others is not None:
         rows = {rank: rows.get(rank, Rank(rank)) for rank in range(record.environment.world_size)}
     if record.status == "finished":  # a rank that never said goodbye
         rows = {rank: replace(row, status="missing") if row.status == "running" else row for rank, row in rows.items()}
     joined = figures.join_readings([row.whole for row in rows.values()])
     probes = dict(record.probes)
-    for post in posts[1:]:
-        for name, probe in post.failed_probes.items():
+    for summary in summaries[1:]:
+        for name, probe in summary.failed_probes.items():
             if name not in probes or probes[name].status != "failed":
-                probes[name] = replace(probe, reason=f"on rank {post.row.rank}: {probe.reason}")
-    wanted = [post.recommended_workers for post in posts if post.recommended_workers is not None]
+                probes[name] = replace(probe, reason=f"on rank {summary.row.rank}: {probe.reason}")
+    wanted = [summary.recommended_workers for summary in summaries if summary.recommended_workers is not None]
     return Report(
         format=FORMAT,
         status=record.status,
         steps=record.steps,
         startup_seconds=record.startup_seconds,
         wall_seconds=sum(own.seconds.values()),
-        seconds=_mean_split([post.seconds for post in posts]),
-        host_seconds=_mean_split([post.host_seconds for post in posts]),
+        seconds=_mean_split([summary.seconds for summary in summaries]),
+        host_seconds=_mean_split([summary.host_seconds for summary in summaries]),
         own_seconds=record.own_seconds,
         busy_fraction=joined.busy_fraction,
         busy_source=own.row.busy_source or "host",
         steps_per_second=joined.steps_per_second,
         samples_per_second=joined.samples_per_second,
-        findings=own.findings if others is None else rank(join_findings(posts), record.environment.ignored),
+        findings=own.findings
+        if others is None
+        else rank(join_findings(summaries, "straggler" not in record.environment.ignored)),
         workers=replace(record.workers, recommended=max(wanted, default=None)),
         probes=probes,
         gate=None,
         environment=record.environment,
         ranks=list(rows.values()),
         timeline=record.timeline,
+        ended_at=None if record.status == "running" else datetime.now().astimezone().isoformat(timespec="seconds"),
     )
 
 

@@ -7,15 +7,13 @@ from statistics import median
 from typing import Callable
 
 from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge.findings import RULES
 from lightning_gpu_health.judge.gate import Gate
 from lightning_gpu_health.record import figures, units
 from lightning_gpu_health.record.baseline import Baseline
-from lightning_gpu_health.record.finding import LEAK_CODES
 from lightning_gpu_health.record.report import ENOUGH_STEPS, Check, GateResult, Outcome, Report
 
 _ROUNDING = 1e-9
-_NEED_A_DRIVER = ("gpu_throttled", "idle_in_step")
-_NEED_NO_TIMING = (*LEAK_CODES, "anomaly_mode", "gpu_unused", "stall")
 
 
 def apply_gate(gate: Gate, report: Report, baseline: Baseline | None) -> GateResult:
@@ -128,18 +126,10 @@ class _Run:
         for finding in report.findings:
             if finding.code == code and (finding.is_warning or "explained_by" in finding.evidence):
                 return Check(code, "fail", "found", "not found", note=finding.message)
-        leak_probe = report.probes.get("leaks")
-        doubt = self.doubt
-        if code in report.environment.ignored:
-            doubt = "the run ignored this code"
-        elif code in LEAK_CODES and (leak_probe is None or leak_probe.status != "on"):
-            doubt = "leak detection was off"
-        elif code in _NEED_A_DRIVER and report.busy_source not in ("nvml", "jetson"):
-            doubt = "it needs the GPU driver's readings; see gpu-health env"
-        elif code == "straggler" and report.environment.world_size > 1 and "DDP" not in report.environment.strategy:
-            doubt = f"the wait for other ranks is not timed under {report.environment.strategy}"
-        elif code not in _NEED_NO_TIMING and not report.environment.exact_phases:
-            doubt = "the phases could not be told apart with this version of Lightning"
+        doubt = "the run ignored this code" if code in report.environment.ignored else RULES[code].why_blind(report)
+        if any(finding.code == code and finding.evidence.get("unproven") for finding in report.findings):
+            doubt = "it is a note only because the device's idle time could not be measured; see gpu-health env"
+        doubt = doubt or self.doubt
         return Check(code, "inconclusive" if doubt else "pass", "not found", "not found", note=doubt)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.record import figures, units
+from lightning_gpu_health.record import figures, keys, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.finding import Finding, Severity
 from lightning_gpu_health.record.observed import Record
@@ -62,7 +62,7 @@ class Evidence:
             return unproven
         lately = figures.driver_busy(merge(self.since(self.onset or 0)), environment)
         idle = 1 - (reading if lately is None else min(reading, lately))
-        shared = self.whole.peaks.get("gpu_processes", 0) > 1
+        shared = self.whole.peaks.get(keys.GPU_PROCESSES, 0) > 1
         if idle < thresholds.WARNING_SHARE and (shared or figures.unexplained_busy(self.whole, environment, reading)):
             return unproven
         capped = replace(cost, seconds=min(cost.seconds, (1 - reading) * cost.wall), lasting=min(cost.lasting, idle))
@@ -100,6 +100,7 @@ class Cost:
             fix = "nothing, unless it returns"
         elif not self.proven:
             summary += "; the device may have had work meanwhile"
+            evidence["unproven"] = True
         return Finding(code, self.severity, message, fix, self.share, {"summary": summary, "phase": phase, **evidence})
 
 
@@ -119,12 +120,12 @@ def _lasting_share(windows: Sequence[Window], seconds: Seconds, smallest: float,
 def without_gc(window: Window, phase: str, seconds: float) -> float:
     """Part of a phase, less its share of the collector's pauses, which are a finding of their own."""
     whole = window.phase(phase)
-    return seconds * max(0.0, 1 - window.total(f"gc:{phase}") / whole) if whole > 0 else 0.0
+    return seconds * max(0.0, 1 - window.total(keys.GC.of(phase)) / whole) if whole > 0 else 0.0
 
 
 def loop_seconds(window: Window) -> float:
     """This rank's own time in the part of the loop that every step goes through."""
-    return sum(map(window.recurring, window.seconds)) - sum(window.named("peer_wait").values())
+    return sum(map(window.recurring, window.seconds)) - sum(window.named(keys.PEER_WAIT).values())
 
 
 def waiter(environment: Environment) -> str:

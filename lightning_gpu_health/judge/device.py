@@ -7,13 +7,15 @@ from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import Cost, Evidence
-from lightning_gpu_health.record import units
+from lightning_gpu_health.judge.rule import driver, probe, rule, signal
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.window import Window, merge, split
 
 
+@rule(probe("autograd"), explains={"idle_in_step": lambda cause, symptom: True}, about_speed=False)
 def anomaly_mode(evidence: Evidence) -> Iterator[Finding]:
     if evidence.environment.anomaly_mode:
         yield Finding(
@@ -25,6 +27,7 @@ def anomaly_mode(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+@rule(probe("device"), about_speed=False)
 def gpu_unused(evidence: Evidence) -> Iterator[Finding]:
     gpus = evidence.environment.unused_gpus
     if gpus:
@@ -37,14 +40,15 @@ def gpu_unused(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+@rule(driver, signal(keys.THROTTLED))
 def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
     lately = merge(evidence.since(evidence.onset or 0))
-    share = lately.mean("throttled") or 0.0
-    if share < thresholds.THROTTLED_SHARE or lately.total("throttled") < 1.0:  # the bits flash during a clock change
+    share = lately.mean(keys.THROTTLED) or 0.0
+    if share < thresholds.THROTTLED_SHARE or lately.total(keys.THROTTLED) < 1.0:  # the bits flash during a clock change
         return
     summary = f"the driver reports a thermal or power limit {units.percent(share)} of the time"
     # NVML's maximum is beyond what most cards reach under load, so the measure is what this one ran at when it could.
-    clock, free = lately.mean("throttled_mhz"), merge(evidence.record.timeline.windows).mean("unthrottled_mhz")
+    clock, free = lately.mean(keys.THROTTLED_MHZ), merge(evidence.record.timeline.windows).mean(keys.UNTHROTTLED_MHZ)
     lost = None
     if clock and free:
         lost = share * lately.phase("step") / evidence.whole.wall * max(0.0, 1 - clock / free)
@@ -62,6 +66,7 @@ def gpu_throttled(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
+@rule(driver, echoes=True)
 def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     whole, environment = evidence.whole, evidence.environment
     longest = evidence.record.timeline.longest_steps(thresholds.PAUSES + 1)
@@ -72,11 +77,11 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     lasting = max(idle, _idle_share(merge(evidence.since(evidence.onset or 0)), environment, pauses) or 0.0)
     recent = _idle_share(merge(split(evidence.windows, 2)[-1]), environment, 0.0)
     if environment.driver == "jetson":  # its readings are single moments, so their mean has a sampling error
-        samples = whole.weight("driver_busy") * thresholds.JETSON_SAMPLES_PER_SECOND
+        samples = whole.weight(keys.DRIVER_BUSY) * thresholds.JETSON_SAMPLES_PER_SECOND
         lasting -= 2 * math.sqrt(max(0.0, reading * (1 - reading)) / samples)
     if lasting < thresholds.NOTE_SHARE or (recent is not None and recent < min(lasting, thresholds.WARNING_SHARE) / 2):
         return
-    in_step = (whole.phase("step") - whole.total("peer_wait:step")) / whole.wall
+    in_step = (whole.phase("step") - whole.total(keys.PEER_WAIT.of("step"))) / whole.wall
     yield Cost(max(0.0, idle) * (whole.wall - pauses), whole.wall, whole.steps, lasting).finding(
         "idle_in_step",
         "step",
@@ -93,10 +98,11 @@ def _idle_share(window: Window, environment: Environment, pauses: float) -> floa
     reading = driver_busy(window, environment)
     if reading is None or window.wall <= pauses:
         return None
-    in_step = window.phase("step") - window.total("peer_wait:step") - pauses
+    in_step = window.phase("step") - window.total(keys.PEER_WAIT.of("step")) - pauses
     return (in_step - reading * window.wall) / (window.wall - pauses)
 
 
+@rule(probe("stall"), about_speed=False, echoes=True)
 def stall(evidence: Evidence) -> Iterator[Finding]:
     found = evidence.record.stall
     if found is None:

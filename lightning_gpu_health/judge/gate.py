@@ -1,10 +1,27 @@
 """The limits that a user sets on a run, and the error that says they were not met."""
 
 import os
-from typing import Optional, Sequence, Tuple, Union
+from difflib import get_close_matches
+from typing import Iterable, Optional, Sequence, Tuple, Union
 
+from lightning_gpu_health.judge.findings import CODES
 from lightning_gpu_health.record import arguments
 from lightning_gpu_health.record.report import GateResult
+
+
+def codes(name: str, value: object) -> Tuple[str, ...]:
+    """The argument `name`: one finding code or several, in any case."""
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of finding codes, not {value!r}")
+    given = tuple(
+        str(code).strip().lower().replace("-", "_") for code in ((value,) if isinstance(value, str) else value)
+    )
+    for code in given:
+        if code not in CODES:
+            close = get_close_matches(code, CODES, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the codes are {', '.join(CODES)}"
+            raise ValueError(f"{name}: unknown finding code {code!r}; {hint}")
+    return given
 
 
 class GateFailed(Exception):
@@ -29,6 +46,8 @@ class Gate:
         allow_inconclusive: Do not fail when the gate cannot decide.
     """
 
+    __module__ = "lightning_gpu_health"  # as pickles name it
+
     def __init__(
         self,
         *,
@@ -46,7 +65,7 @@ class Gate:
         self.baseline = arguments.path("baseline", baseline)
         self.max_busy_drop = arguments.fraction("max_busy_drop", max_busy_drop)
         self.max_throughput_drop = arguments.fraction("max_throughput_drop", max_throughput_drop)
-        self.fail_on: Tuple[str, ...] = arguments.codes("fail_on", fail_on)
+        self.fail_on: Tuple[str, ...] = codes("fail_on", fail_on)
         self.require_gpu = arguments.flag("require_gpu", require_gpu)
         self.allow_inconclusive = arguments.flag("allow_inconclusive", allow_inconclusive)
         if self.baseline is None and (self.max_throughput_drop is not None or self.max_busy_drop not in (None, 0.05)):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Callable, Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import Evidence
+from lightning_gpu_health.judge.rule import probe, rule
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.observed import Growth, Record
@@ -14,10 +15,26 @@ _MOST_FINDINGS = 8
 _FAR_OFF = 10**6  # steps
 
 
-def leaks(evidence: Evidence) -> Iterator[Finding]:
-    record = evidence.record
+_DETECTOR = probe("leaks", if_absent="leak detection was off")
+
+
+def _slows_the_step(cause: Finding, symptom: Finding) -> bool:
+    return bool(cause.evidence["slows_backward"]) and symptom.evidence["phase"] == "step"
+
+
+@rule(_DETECTOR, explains={"slowdown": _slows_the_step}, about_speed=False)
+def graph_leak(evidence: Evidence) -> Iterator[Finding]:
+    return _worst(evidence.record, _graph_leak, with_graphs=True)
+
+
+@rule(_DETECTOR, about_speed=False)
+def tensor_growth(evidence: Evidence) -> Iterator[Finding]:
+    return _worst(evidence.record, _tensor_growth, with_graphs=False)
+
+
+def _worst(record: Record, judge: Callable[[Growth, Record], Finding | None], with_graphs: bool) -> Iterator[Finding]:
     growths = sorted(record.growths, key=lambda growth: -(growth.bytes_per_step or 0))
-    found = (_graph_leak(growth, record) if growth.graphs else _tensor_growth(growth, record) for growth in growths)
+    found = (judge(growth, record) for growth in growths if bool(growth.graphs) == with_graphs)
     yield from sorted(filter(None, found), key=lambda finding: not finding.is_warning)[:_MOST_FINDINGS]
 
 

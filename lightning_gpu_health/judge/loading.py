@@ -8,8 +8,9 @@ from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter, without_gc
+from lightning_gpu_health.judge.rule import probe, rule, same_phase, signal
 from lightning_gpu_health.judge.workers import Loading, diagnose, recommend, whole_cores
-from lightning_gpu_health.record import units
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from lightning_gpu_health.record.window import merge
@@ -39,11 +40,11 @@ def recommended_workers(evidence: Evidence) -> int | None:
 def _first_batch_share(evidence: Evidence) -> float:
     """How much of the wait at an epoch's start is just the loader's usual time for one batch."""
     loading, whole = diagnose(evidence.whole, evidence.environment), evidence.whole
-    fetches = max(1.0, whole.steps - whole.total("epochs"))
+    fetches = max(1.0, whole.steps - whole.total(keys.EPOCHS))
     starved = loading.wait >= thresholds.WARNING_SHARE * loading.period
     each = loading.wait if loading.workers else loading.load
     usual = loading.workers * loading.period if loading.workers and starved else each * whole.steps / fetches
-    return min(1.0, usual * whole.total("epochs") / (whole.phase("epoch_start") or 1.0))
+    return min(1.0, usual * whole.total(keys.EPOCHS) / (whole.phase("epoch_start") or 1.0))
 
 
 def _input_cost(evidence: Evidence) -> Cost | None:
@@ -63,6 +64,7 @@ def _input_cost(evidence: Evidence) -> Cost | None:
     return cost
 
 
+@rule()
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, loading = _input_cost(evidence), loading_now(evidence)
     record, name = evidence.record, evidence.environment.loader.name
@@ -93,8 +95,8 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         wait_ms=1000 * cost.seconds / cost.steps,
         workers=evidence.record.workers.final,
         cpu_share=loading.on_core,
-        read_bytes_per_step=loading.read_bytes if "read_bytes" in evidence.whole.sums else None,
-        major_faults=evidence.whole.total("major_faults") + evidence.whole.total("worker_major_faults"),
+        read_bytes_per_step=loading.read_bytes if keys.PROCESS.read_bytes in evidence.whole.sums else None,
+        major_faults=evidence.whole.total(keys.PROCESS.major_faults) + evidence.whole.total(keys.WORKER.major_faults),
     )
 
 
@@ -140,8 +142,11 @@ def _input_fix(evidence: Evidence, loading: Loading) -> str:
     return f"{cheaper}; to overlap reading with the step, {setting}" if loading.cause == "storage" else setting
 
 
+@rule(probe("loader"), explains={"input_bound": same_phase})
 def prefetch_draining(evidence: Evidence) -> Iterator[Finding]:
-    depths = [(w.end_step, w.lows["queue_depth"]) for w in evidence.record.timeline.windows if "queue_depth" in w.lows]
+    depths = [
+        (w.end_step, w.lows[keys.QUEUE_DEPTH]) for w in evidence.record.timeline.windows if keys.QUEUE_DEPTH in w.lows
+    ]
     start, full = max(depths, key=lambda point: (point[1], -point[0]), default=(0, 0))
     falling: list[tuple[int, float]] = []
     for step, depth in (point for point in depths if point[0] >= start):
@@ -179,6 +184,7 @@ def prefetch_draining(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
+@rule()
 def epoch_start_stall(evidence: Evidence) -> Iterator[Finding]:
     beyond_a_batch = 1 - _first_batch_share(evidence)
     cost = evidence.weigh(lambda w: beyond_a_batch * without_gc(w, "epoch_start", w.phase("epoch_start")))
@@ -192,11 +198,12 @@ def epoch_start_stall(evidence: Evidence) -> Iterator[Finding]:
         fix = "make train_dataloader() cheaper, or raise reload_dataloaders_every_n_epochs"
     else:
         fix = "shorten what the sampler and the data set do before their first batch, or make epochs longer"
-    each = cost.seconds / max(1.0, evidence.whole.total("epochs"))
+    each = cost.seconds / max(1.0, evidence.whole.total(keys.EPOCHS))
     summary = f"{units.duration(each)} before each epoch's first step, {cost.in_all()}"
     yield cost.finding("epoch_start_stall", "epoch_start", "each epoch starts with a wait", summary, fix, seconds=each)
 
 
+@rule(probe("host"), signal(keys.PROCESS.queued), explains=dict.fromkeys(("input_bound", "idle_in_step"), same_phase))
 def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
     environment, loading, cost = evidence.environment, loading_now(evidence), _input_cost(evidence)
     if loading.pinned_to and cost:
@@ -211,11 +218,15 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
         )
         return
     whole, busy_threads = evidence.whole, environment.threads + loading.workers
-    crowded = busy_threads > whole_cores(environment) and (whole.mean("cpu_fraction") or 0) >= thresholds.CORES_IN_USE
+    crowded = (
+        busy_threads > whole_cores(environment) and (whole.mean(keys.CPU_FRACTION) or 0) >= thresholds.CORES_IN_USE
+    )
     # A starved loop would only wait for the loader instead, and on a GPU the host's delay may be hidden.
     if not crowded or loading.wait >= thresholds.WARNING_SHARE * loading.period:
         return
-    queued = evidence.weigh(lambda w: min(w.total("queued"), w.wall * (1 - (w.mean("driver_busy") or 0.0))))
+    queued = evidence.weigh(
+        lambda w: min(w.total(keys.PROCESS.queued), w.wall * (1 - (w.mean(keys.DRIVER_BUSY) or 0.0)))
+    )
     if queued and queued.share >= thresholds.QUEUED_FOR_A_CORE:
         spare = max(1, whole_cores(environment) - loading.workers)
         fewer = f"call torch.set_num_threads({spare}) (now {environment.threads})"

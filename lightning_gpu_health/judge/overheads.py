@@ -6,7 +6,8 @@ from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, Seconds, waiter, without_gc
-from lightning_gpu_health.record import units
+from lightning_gpu_health.judge.rule import probe, rule, same_phase
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
@@ -18,18 +19,19 @@ def _exposed(
     return evidence.exposed(phase, evidence.weigh(lambda window: without_gc(window, phase, seconds(window)), smallest))
 
 
-def _named(evidence: Evidence, kind: str, phase: str) -> Iterator[tuple[str, str, Cost]]:
+def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str, str, Cost]]:
     """Each costly ``kind:Name.part``, summed by name, with its costliest part."""
     parts = evidence.whole.named(kind)
-    by_name: dict[str, list[str]] = {}
+    by_name: dict[str, list[keys.Key]] = {}
     for key in sorted(parts, key=parts.__getitem__, reverse=True):
-        by_name.setdefault(key.rpartition(".")[0] or key, []).append(f"{kind}:{key}")
-    for name, keys in by_name.items():
-        cost = _exposed(evidence, phase, lambda window, keys=keys: sum(map(window.total, keys)))  # type: ignore[misc]
+        by_name.setdefault(key.rpartition(".")[0] or key, []).append(kind.of(key))
+    for name, own in by_name.items():
+        cost = _exposed(evidence, phase, lambda window, own=own: sum(map(window.total, own)))  # type: ignore[misc]
         if cost:
-            yield name, keys[0].rpartition(".")[2], cost
+            yield name, own[0].rpartition(".")[2], cost
 
 
+@rule()
 def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, environment = _exposed(evidence, "h2d_copy", lambda window: window.phase("h2d_copy")), evidence.environment
     if cost is None:
@@ -37,9 +39,11 @@ def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
     transfer, whole = environment.transfer, evidence.whole
     pinned = environment.loader.pin_memory if transfer.pinned is None else transfer.pinned
     summary = f"{cost.per_step()}, from {'pinned' if pinned else 'pageable'} memory"
-    casting = whole.total("cast") >= whole.phase("h2d_copy") / 4
+    casting = whole.total(keys.CAST) >= whole.phase("h2d_copy") / 4
     if casting:
-        summary += f"; Lightning casts the batch on the host, for {units.duration(whole.total('cast') / whole.steps)}"
+        summary += (
+            f"; Lightning casts the batch on the host, for {units.duration(whole.total(keys.CAST) / whole.steps)}"
+        )
     message = f"{waiter(environment)} waits for each batch to be copied"
     yield cost.finding(
         "h2d_bound", "h2d_copy", message, summary, _copy_fix(environment, pinned, casting), pinned=pinned
@@ -68,9 +72,10 @@ def _copy_fix(environment: Environment, pinned: bool, casting: bool) -> str:
     return "copy fewer bytes: send uint8, and convert in on_after_batch_transfer"
 
 
+@rule()
 def slow_logger(evidence: Evidence) -> Iterator[Finding]:
     every = max(1, evidence.environment.log_every_n_steps)
-    for name, _, cost in _named(evidence, "logger", "logging"):
+    for name, _, cost in _named(evidence, keys.LOGGER, "logging"):
         # Enough to bring it down to the share at which we stop mentioning it.
         wanted = every * max(2, round(cost.share / (1 - min(cost.share, 0.99)) / thresholds.NOTE_SHARE + 0.5))
         fix = f"set Trainer(log_every_n_steps={wanted}) (now {every}), or have the logger send from a thread"
@@ -78,8 +83,9 @@ def slow_logger(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_logger", "logging", message, cost.per_step(), fix, name=name)
 
 
+@rule()
 def slow_callback(evidence: Evidence) -> Iterator[Finding]:
-    for name, hook, cost in _named(evidence, "callback", "callbacks"):
+    for name, hook, cost in _named(evidence, keys.CALLBACK, "callbacks"):
         bar = evidence.environment.progress_bar
         if name in bar[:1] and "RichProgressBar" in bar:  # its refresh_rate does not spare it the work of each step
             fix = "use TQDMProgressBar(refresh_rate=50) in its place"
@@ -92,8 +98,9 @@ def slow_callback(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_callback", "callbacks", message, summary, fix, name=name, hook=hook)
 
 
+@rule()
 def slow_hook(evidence: Evidence) -> Iterator[Finding]:
-    for hook, _, cost in _named(evidence, "hook", "callbacks"):
+    for hook, _, cost in _named(evidence, keys.HOOK, "callbacks"):
         fix = f"do the work in {hook} less often, or in another thread or process"
         if hook == "on_before_batch_transfer":
             fix = "move its work into the data set or collate_fn, where workers can do it"
@@ -101,6 +108,7 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_hook", "callbacks", message, cost.in_all(), fix, name=hook)
 
 
+@rule()
 def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
     cost = _exposed(evidence, "checkpoint", lambda window: window.phase("checkpoint"))
     if cost:
@@ -111,10 +119,11 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix)
 
 
+@rule()
 def slow_validation(evidence: Evidence) -> Iterator[Finding]:
-    cost = _exposed(evidence, "validation", lambda window: window.total("validation_wait"))
+    cost = _exposed(evidence, "validation", lambda window: window.total(keys.VALIDATION_WAIT))
     if cost:
-        summary = f"{cost.in_all()}, against {units.duration(evidence.whole.total('validation_step'))} of validating"
+        summary = f"{cost.in_all()}, against {units.duration(evidence.whole.total(keys.VALIDATION_STEP))} of validating"
         fix = "speed up the validation loader (val_dataloader): give it workers, or cache its batches"
         if "validation" in evidence.environment.gpu_phases:
             fix = f"speed up the validation loader (val_dataloader): {OFF_THE_GPU}"
@@ -122,14 +131,18 @@ def slow_validation(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_validation", "validation", message, summary, fix)
 
 
+@rule(echoes=True)
 def slow_loop(evidence: Evidence) -> Iterator[Finding]:
     """Time that no bracket covers. Under the public hooks alone, that is nearly everything."""
     cost = _exposed(
-        evidence, "other", lambda w: w.phase("other") - w.total("peer_wait:other"), thresholds.SMALLEST_LOOP_COST
+        evidence,
+        "other",
+        lambda w: w.phase("other") - w.total(keys.PEER_WAIT.of("other")),
+        thresholds.SMALLEST_LOOP_COST,
     )
     if cost is None or not evidence.environment.exact_phases:
         return
-    if evidence.whole.total("periodic:other") >= cost.seconds / 2:
+    if evidence.whole.total(keys.PERIODIC.of("other")) >= cost.seconds / 2:
         summary = f"{cost.in_all()}, mostly between epochs"
         fix = "time the compute() of metrics that are logged for each epoch, and how long the workers take to stop"
     else:
@@ -141,8 +154,9 @@ def slow_loop(evidence: Evidence) -> Iterator[Finding]:
     yield cost.finding("slow_loop", "other", f"{waiter(evidence.environment)} waits for Lightning's loop", summary, fix)
 
 
+@rule(probe("collector"), explains={"idle_in_step": same_phase})
 def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
-    pauses = evidence.whole.named("gc")
+    pauses = evidence.whole.named(keys.GC)
     if not pauses:
         return
     hidden_in_step = evidence.environment.device_type != "cpu"  # behind queued kernels, unless the driver reads low
@@ -150,7 +164,7 @@ def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
     cost = evidence.weigh(
         lambda window: sum(
             min(seconds, window.phase(phase) * (idle if hidden_in_step and phase == "step" else 1.0))
-            for phase, seconds in window.named("gc").items()
+            for phase, seconds in window.named(keys.GC).items()
         )
     )
     phase = max(pauses, key=pauses.__getitem__)

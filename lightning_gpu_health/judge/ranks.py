@@ -8,29 +8,28 @@ from statistics import fmean
 from typing import Sequence
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.findings import as_symptom
+from lightning_gpu_health.judge.findings import RULES, as_symptom
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.finding import Finding
-from lightning_gpu_health.record.observed import LAP_PHASES, Post
+from lightning_gpu_health.record.observed import SAMPLED_PHASES, RankSummary
 from lightning_gpu_health.record.report import ENOUGH_STEPS
 
-_FEWEST_LAPS = 8
+_FEWEST_SAMPLES = 8
 _SMALLEST_LAG_MS = 3.0
 _MOST_FINDINGS = 40
-# A rank that waits for another sees these too, so they do not say who is slow.
-_ECHOES = ("slowdown", "stall", "idle_in_step", "slow_loop")
+_ECHOES = [code for code, rule in RULES.items() if rule.echoes]
 _FIXES = {
     "step": "give every rank the same work per step (bucket batches by length), and check that rank's GPU",
     "data_wait": "find what slows that rank's loader: its shard of the data, its disk or its cores",
 }
 
 
-def join_findings(posts: Sequence[Post]) -> list[Finding]:
+def join_findings(summaries: Sequence[RankSummary], with_stragglers: bool = True) -> list[Finding]:
     """Each problem once, as the worst rank saw it, with the ranks that have it."""
     seen: dict[tuple[str, str], list[tuple[int, Finding]]] = {}
-    for post in posts:
-        for finding in post.findings:
-            seen.setdefault(finding.key, []).append((post.row.rank, finding))
+    for rank_summary in summaries:
+        for finding in rank_summary.findings:
+            seen.setdefault(finding.key, []).append((rank_summary.row.rank, finding))
     joined: list[Finding] = []
     stragglers: list[Finding] = []
     for sightings in list(seen.values())[:_MOST_FINDINGS]:
@@ -41,13 +40,14 @@ def join_findings(posts: Sequence[Post]) -> list[Finding]:
             r for r, finding in sightings if finding.severity == worst.severity or (finding.lost_fraction or 0) > least
         ]
         worst = replace(worst, evidence={**worst.evidence, "ranks": ranks})
-        if worst.is_warning and worst.lost_fraction and worst.code not in _ECHOES and len(ranks) < len(posts):
+        is_own = with_stragglers and worst.is_warning and worst.code not in _ECHOES
+        if is_own and worst.lost_fraction and _spares_a_rank(summaries, worst, ranks):
             phase = worst.evidence.get("phase", "step")
             summary = f"{worst.code} on {units.rank_list(ranks)} only: {worst.evidence['summary']}"
-            stragglers.append(_straggler(posts, rank, phase, worst.lost_fraction, summary, worst.fix, ranks))
+            stragglers.append(_straggler(summaries, rank, phase, worst.lost_fraction, summary, worst.fix, ranks))
             worst = as_symptom(worst, "straggler")
         joined.append(worst)
-    lagging = _from_laps(posts)
+    lagging = _from_step_samples(summaries) if with_stragglers else None
     if lagging and not any(one.evidence["phase"] == lagging.evidence["phase"] for one in stragglers):
         phase = lagging.evidence["phase"]
         shared = next(
@@ -65,28 +65,40 @@ def join_findings(posts: Sequence[Post]) -> list[Finding]:
     return [*stragglers, *joined]
 
 
+def _spares_a_rank(summaries: Sequence[RankSummary], finding: Finding, ranks: Sequence[int]) -> bool:
+    """Summaries differ in age. One speaks against a finding only if it is final, or covers the finding's first step."""
+    name = str(finding.key)
+    first = min(one.first_seen.get(name, one.row.steps or 0) for one in summaries if one.row.rank in ranks)
+    all_final = all(one.row.status != "running" for one in summaries)
+    spared = (one for one in summaries if one.row.rank not in ranks)
+    return any(all_final or (name not in one.first_seen and (one.row.steps or 0) >= first) for one in spared)
+
+
 def _how_bad(finding: Finding) -> tuple[bool, bool, float]:
     # Ranks that only wait for a stalled one are themselves stuck in the step, or between steps.
     is_origin = finding.code == "stall" and finding.evidence.get("phase") not in ("step", "other")
     return finding.is_warning, is_origin, finding.lost_fraction or 0
 
 
-def _from_laps(posts: Sequence[Post]) -> Finding | None:
+def _from_step_samples(summaries: Sequence[RankSummary]) -> Finding | None:
     """Compare the ranks step by step. Means cannot show a delay that moves from rank to rank."""
-    ready = [post for post in posts if (post.row.steps or 0) >= ENOUGH_STEPS]
-    steps = set.intersection(*(set(post.laps) for post in ready)) if len(ready) > 1 else set()
-    if len(steps) < _FEWEST_LAPS:
+    ready = [rank_summary for rank_summary in summaries if (rank_summary.row.steps or 0) >= ENOUGH_STEPS]
+    steps = set.intersection(*(set(rank_summary.step_samples) for rank_summary in ready)) if len(ready) > 1 else set()
+    if len(steps) < _FEWEST_SAMPLES:
         return None
     lags = []
     for step in steps:
-        laps = sorted((sum(post.laps[step]), post.row.rank, post.laps[step]) for post in ready)
-        (usual, _, usual_parts), (slowest, rank, parts) = laps[(len(laps) - 1) // 4], laps[-1]
+        step_samples = sorted(
+            (sum(rank_summary.step_samples[step]), rank_summary.row.rank, rank_summary.step_samples[step])
+            for rank_summary in ready
+        )
+        (usual, _, usual_parts), (slowest, rank, parts) = step_samples[(len(step_samples) - 1) // 4], step_samples[-1]
         lags.append((slowest - usual, slowest, rank, [part - base for part, base in zip(parts, usual_parts)]))
     lags.sort()
     lags.pop()  # one hiccup is no pattern
     lag, period = fmean(entry[0] for entry in lags), fmean(entry[1] for entry in lags)
     # Without a wait there is no loss: between accumulated batches, for one, ranks do not meet.
-    waiting = max(post.row.peer_wait_fraction or 0.0 for post in ready)
+    waiting = max(rank_summary.row.peer_wait_fraction or 0.0 for rank_summary in ready)
     lost = min(lag / period, waiting) if period else 0.0
     if lost < thresholds.WARNING_SHARE or lag < _SMALLEST_LAG_MS:
         return None
@@ -94,20 +106,20 @@ def _from_laps(posts: Sequence[Post]) -> Finding | None:
     for milliseconds, _, rank, _ in lags:
         by_rank[rank] += milliseconds
     rank = max(by_rank, key=by_rank.__getitem__)
-    phase = max(zip(map(sum, zip(*(entry[3] for entry in lags))), LAP_PHASES))[1]
+    phase = max(zip(map(sum, zip(*(entry[3] for entry in lags))), SAMPLED_PHASES))[1]
     rotates = by_rank[rank] < 0.75 * sum(by_rank.values())
     summary = f"the slowest rank of a step takes {units.number(lag)} ms longer, of {units.number(period)} ms"
     fix = _FIXES.get(phase, f"move the work that only this rank does in {phase} off the training thread")
     if rotates:
         summary += f"; it changes from step to step, and is most often rank {rank}"
         fix = f"even out {phase} from step to step: bucket batches by length, so that all ranks get like ones"
-    finding = _straggler(posts, rank, phase, lost, summary, fix, sorted(by_rank) if rotates else [rank], rotates)
+    finding = _straggler(summaries, rank, phase, lost, summary, fix, sorted(by_rank) if rotates else [rank], rotates)
     # Any group of ranks has a slowest one in each step, so a lag that moves must be larger to count.
     return replace(finding, severity="note") if rotates and lost < thresholds.ROTATING_SHARE else finding
 
 
 def _straggler(
-    posts: Sequence[Post],
+    summaries: Sequence[RankSummary],
     rank: int,
     phase: str,
     lost: float,
@@ -116,7 +128,7 @@ def _straggler(
     ranks: list[int],
     rotates: bool = False,
 ) -> Finding:
-    host = next(post.row.host for post in posts if post.row.rank == rank)
+    host = next(rank_summary.row.host for rank_summary in summaries if rank_summary.row.rank == rank)
     who = "a different rank in each step" if rotates else f"rank {rank} on {host}"
     evidence = {"summary": summary, "rank": rank, "phase": phase, "ranks": ranks, "rotates": rotates}
     return Finding("straggler", "warning", f"the other ranks wait for {who}, in {phase}", fix, lost, evidence)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from statistics import median
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import Evidence
-from lightning_gpu_health.record import units
+from lightning_gpu_health.judge.rule import rule
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.window import Window, merge, split
 
@@ -44,7 +45,15 @@ def _once_warm(windows: list[Window]) -> list[Window]:
     return windows[len(eighths[0]) :] if warming else windows
 
 
-def slowdown(evidence: Evidence) -> Finding | None:
+@rule(echoes=True)
+def slowdown(evidence: Evidence) -> Iterator[Finding]:
+    """It sets the evidence's `onset`, so it runs before the other rules about speed."""
+    if found := _slowdown(evidence):
+        evidence.onset = found.evidence["onset_step"]
+        yield found
+
+
+def _slowdown(evidence: Evidence) -> Finding | None:
     windows = _once_warm(evidence.windows)
     steps = sum(window.steps for window in windows)
     late = [window for window in windows if window.end_step > windows[-1].end_step - max(steps / 8, _REFERENCE_STEPS)]
@@ -122,32 +131,32 @@ def _fit(windows: Sequence[Window]) -> tuple[str, int]:
 
 
 def _more_work(before: Window, after: Window, ratio: float) -> str | None:
-    if before.total("elements"):
-        work = after.total("elements") / after.steps / (before.total("elements") / before.steps)
+    if before.total(keys.ELEMENTS):
+        work = after.total(keys.ELEMENTS) / after.steps / (before.total(keys.ELEMENTS) / before.steps)
         if work >= thresholds.MORE_WORK and ratio <= thresholds.SLOWDOWN_NOTE * work**2:  # attention is quadratic
             return f"batches grew {units.number(work)} times, so each step does more work"
-    trained = before.lows.get("trainable_parameters")
-    if trained and after.peaks.get("trainable_parameters", 0) > trained:
+    trained = before.lows.get(keys.TRAINABLE_PARAMETERS)
+    if trained and after.peaks.get(keys.TRAINABLE_PARAMETERS, 0) > trained:
         return "layers were unfrozen, so each step does more work"
     return None
 
 
 def _changes(evidence: Evidence, before: Window, after: Window) -> list[str]:
-    def rose(least: float, *names: str) -> bool:
+    def rose(least: float, *names: keys.Key) -> bool:
         was, now = (sum(map(window.total, names)) / window.steps for window in (before, after))
         return now >= max(least, 4 * was)
 
     added = _pace(after) - _pace(before)
-    clocks = before.mean("gpu_clock_mhz"), after.mean("gpu_clock_mhz")
-    depths = before.peaks.get("queue_depth", 0), after.lows.get("queue_depth", 1)
-    retained = before.peaks.get("retained_graphs", 0), after.peaks.get("retained_graphs", 0)
+    clocks = before.mean(keys.GPU_CLOCK_MHZ), after.mean(keys.GPU_CLOCK_MHZ)
+    depths = before.peaks.get(keys.QUEUE_DEPTH, 0), after.lows.get(keys.QUEUE_DEPTH, 1)
+    retained = before.peaks.get(keys.RETAINED_GRAPHS, 0), after.peaks.get(keys.RETAINED_GRAPHS, 0)
     walked = any(growth.reused for growth in evidence.record.growths)
     signs = {
-        "storage reads began": rose(thresholds.READ_BYTES_PER_STEP, "read_bytes", "worker_read_bytes"),
+        "storage reads began": rose(thresholds.READ_BYTES_PER_STEP, keys.PROCESS.read_bytes, keys.WORKER.read_bytes),
         "the prefetch queue ran dry": depths[0] >= 2 and depths[1] == 0,
         "the GPU's clocks fell": bool(clocks[0] and clocks[1] and clocks[1] < 0.9 * clocks[0]),
         "graphs piled up that each backward pass walks": walked and retained[1] > retained[0],
-        "the collector's pauses grew": rose(added / 2, *(f"gc:{phase}" for phase in after.seconds)),
-        "the training thread began to wait for a core": rose(added / 3, "queued"),
+        "the collector's pauses grew": rose(added / 2, *map(keys.GC.of, after.seconds)),
+        "the training thread began to wait for a core": rose(added / 3, keys.PROCESS.queued),
     }
     return [sign for sign, seen in signs.items() if seen]

@@ -7,11 +7,13 @@ from typing import Iterator
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import Evidence, without_gc
 from lightning_gpu_health.judge.loading import loading_now
+from lightning_gpu_health.judge.rule import probe, rule, same_phase
 from lightning_gpu_health.judge.workers import whole_cores
-from lightning_gpu_health.record import units
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.finding import Finding
 
 
+@rule(probe("loader"), probe("host"), explains={"input_bound": same_phase})
 def too_many_workers(evidence: Evidence) -> Iterator[Finding]:
     workers, environment = evidence.record.workers.final or 0, evidence.environment
     if workers < 2 or evidence.record.workers.changes:
@@ -20,7 +22,7 @@ def too_many_workers(evidence: Evidence) -> Iterator[Finding]:
     if environment.loader.in_memory:
         # A worker's time goes to indexing, which would remain, and to sending, which costs about what taking does.
         whole = evidence.whole
-        indexing = max(0.0, whole.total("worker_cpu") - 2 * whole.total("fetch_cpu")) / whole.steps
+        indexing = max(0.0, whole.total(keys.WORKER.cpu) - 2 * whole.total(keys.FETCH_CPU)) / whole.steps
         cost = evidence.weigh(
             lambda w: max(0.0, without_gc(w, "data_wait", w.phase("data_wait")) - indexing * w.steps),
             thresholds.SMALLEST_TAKING_COST,

@@ -8,6 +8,7 @@ from typing import Literal
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import loop_seconds, without_gc
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.window import Window
 
@@ -48,28 +49,32 @@ class Loading:
 
 def diagnose(window: Window, environment: Environment) -> Loading:
     steps = max(1, window.steps)
-    workers = int(window.peaks.get("workers", 0))
-    fetch_cpu = max(0.0, window.total("fetch_cpu") - window.total("gc:data_wait"))
-    fetching = window.total("fetch_seconds") - window.total("gc:data_wait")
+    workers = int(window.peaks.get(keys.WORKERS, 0))
+    fetch_cpu = max(0.0, window.total(keys.FETCH_CPU) - window.total(keys.GC.of("data_wait")))
+    fetching = window.total(keys.FETCH_SECONDS) - window.total(keys.GC.of("data_wait"))
     helpers = 0.0 if workers else _helpers_cpu(window)
     fetch_cpu += helpers
     own = fetch_cpu / fetching if fetching > 0 else None
     # The training thread's wait for a core is known only in all, so it is shared out by CPU time.
-    own_queued = (own or 0.0) * min(2.0, window.total("queued") / (window.total("running") or math.inf))
-    watched = window.total("worker_seconds")
-    ready = window.total("ready_fetch_seconds") / (window.total("fetch_seconds") or math.inf)
-    are_busy = window.total("worker_cpu") + window.total("worker_queued") > thresholds.COMPUTING * watched
+    own_queued = (own or 0.0) * min(
+        2.0, window.total(keys.PROCESS.queued) / (window.total(keys.PROCESS.running) or math.inf)
+    )
+    watched = window.total(keys.WORKER_SECONDS)
+    ready = window.total(keys.READY_FETCH_SECONDS) / (window.total(keys.FETCH_SECONDS) or math.inf)
+    are_busy = window.total(keys.WORKER.cpu) + window.total(keys.WORKER.queued) > thresholds.COMPUTING * watched
     if are_busy:  # a worker must hand over even a finished tensor, and a busy one is slow to
         ready = 0.0
     taking = max((own or 0.0) + (0.0 if are_busy else own_queued), ready)
     in_process = bool(workers and own is not None and taking >= thresholds.COMPUTING)
     if not workers or in_process:
-        on_core, queued, prefix, span = own, own_queued, "", fetching
+        on_core, queued, counters, span = own, own_queued, keys.PROCESS, fetching
     else:
-        on_core = window.total("worker_cpu") / watched if watched else None
-        queued, prefix, span = window.total("worker_queued") / (watched or 1.0), "worker_", watched
-    read_bytes = window.total(prefix + "read_bytes") / steps
-    recurring = window.total("reading_samples") >= thresholds.READING_SAMPLES * min(window.total("host_samples"), steps)
+        on_core = window.total(keys.WORKER.cpu) / watched if watched else None
+        queued, counters, span = window.total(keys.WORKER.queued) / (watched or 1.0), keys.WORKER, watched
+    read_bytes = window.total(counters.read_bytes) / steps
+    recurring = window.total(keys.READING_SAMPLES) >= thresholds.READING_SAMPLES * min(
+        window.total(keys.HOST_SAMPLES), steps
+    )
     reads = read_bytes >= thresholds.READ_BYTES_PER_STEP and recurring
     cause: Cause = "unknown"
     if in_process and environment.loader.pin_memory and environment.device_type == "cuda" and _is_idle(own, own_queued):
@@ -77,12 +82,12 @@ def diagnose(window: Window, environment: Environment) -> Loading:
     elif on_core is not None:
         active = on_core + queued
         # Reading keeps the kernel busy, which is no computing of the loader's.
-        in_kernel = min(1.0, window.total(prefix + "system_cpu") / span / on_core) if reads and on_core else 0.0
+        in_kernel = min(1.0, window.total(counters.system_cpu) / span / on_core) if reads and on_core else 0.0
         if active * (1 - in_kernel) >= thresholds.COMPUTING:
             cause = "cpu"
         elif reads:
             cause = "storage"
-        elif active <= thresholds.BLOCKED and prefix + "read_bytes" in window.sums:
+        elif active <= thresholds.BLOCKED and counters.read_bytes in window.sums:
             cause = "blocked"
     wait = without_gc(window, "data_wait", window.phase("data_wait")) / steps
     return Loading(
@@ -93,7 +98,7 @@ def diagnose(window: Window, environment: Environment) -> Loading:
         cause=cause,
         on_core=None if on_core is None else min(1.0, on_core),
         queued=min(0.9, queued),
-        training_cpu=max(0.0, window.total("cpu") - fetch_cpu) / steps,
+        training_cpu=max(0.0, window.total(keys.PROCESS.cpu) - fetch_cpu) / steps,
         read_bytes=read_bytes,
         in_process=in_process,
         ready=ready,
@@ -103,9 +108,9 @@ def diagnose(window: Window, environment: Environment) -> Loading:
 
 def _helpers_cpu(window: Window) -> float:
     """What other threads compute for a fetch, as a tokenizer's do: their CPU time in it, beyond their usual rate."""
-    between = window.total("between_fetches_seconds")
-    usual = window.total("between_fetches_other_cpu") / between if between > 0 else 0.0
-    return max(0.0, window.total("fetch_other_cpu") - usual * window.total("fetch_seconds"))
+    between = window.total(keys.BETWEEN_FETCHES_SECONDS)
+    usual = window.total(keys.BETWEEN_FETCHES_OTHER_CPU) / between if between > 0 else 0.0
+    return max(0.0, window.total(keys.FETCH_OTHER_CPU) - usual * window.total(keys.FETCH_SECONDS))
 
 
 def _is_idle(on_core: float | None, queued: float) -> bool:
@@ -113,7 +118,7 @@ def _is_idle(on_core: float | None, queued: float) -> bool:
 
 
 def _pinned_to(window: Window, environment: Environment, workers: int) -> int | None:
-    cores = round(window.mean("worker_cores") or 0)
+    cores = round(window.mean(keys.WORKER_CORES) or 0)
     available = environment.machine_cores if cores == 1 else environment.cores
     return cores if 0 < cores < min(workers, available) else None
 

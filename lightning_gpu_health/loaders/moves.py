@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.workers import Loading
-from lightning_gpu_health.loaders.slot import Slot
+from lightning_gpu_health.loaders.tuned_loader import TunedLoader
 
 _WAIT_LEFT = 0.9
 _WINDOWS = 3  # a raise gets this many in which to show its gain, since noise can fill one
@@ -19,7 +19,7 @@ _WORTH_A_TRY = 0.02  # of a step
 class Move:
     """A change that has yet to be judged."""
 
-    slots: list[Slot]
+    loaders: list[TunedLoader]
     before: Loading
     after: int
     periods: list[float] = field(default_factory=list)
@@ -48,13 +48,13 @@ class Move:
         return knee if self.is_raise and still_waits and knee <= 0.7 * self.after else None
 
 
-def own_setting_may_be_faster(slot: Slot, step_seconds: float) -> bool:
+def own_setting_may_be_faster(tuned: TunedLoader, step_seconds: float) -> bool:
     """Holds an epoch with our workers against what the user's number would give, by a batch's latest cost."""
-    epoch, load = slot.epoch, slot.checks.batch_seconds if slot.checks else None
-    if slot.workers is None or load is None or not epoch.batches or epoch.ours < epoch.batches:
+    epoch, load = tuned.epoch, tuned.checks.batch_seconds if tuned.checks else None
+    if tuned.workers is None or load is None or not epoch.batches or epoch.ours < epoch.batches:
         return False
-    if slot.given:
-        saved = max(0.0, load / slot.given - step_seconds) - max(0.0, load / slot.workers - step_seconds)
+    if tuned.given:
+        saved = max(0.0, load / tuned.given - step_seconds) - max(0.0, load / tuned.workers - step_seconds)
         spent = epoch.overhead / epoch.batches
     else:
         saved, spent = load, epoch.waited / epoch.batches

@@ -13,7 +13,9 @@ from typing import Any, Callable, Iterator
 import torch
 
 from lightning_gpu_health.leaks import objects
+from lightning_gpu_health.measure.probe import Probe, Step
 
+_LOOKS = (4, 10)  # steps
 _MOST_OWNERS = 100
 _MOST_ITEMS = 100_000
 _SMALL = 16
@@ -69,20 +71,26 @@ def counters(*roots: Any) -> dict[tuple[int, str], Variable]:
     return {(index, variable.name): variable for index, variable in enumerate(numbers)}
 
 
-class CacheWatch:
-    """Finds a cache by its filling up between two looks."""
+class CacheProbe(Probe):
+    """Finds a cache by its filling up: between two steps, it gains an entry for at least every second batch."""
 
-    def __init__(self, dataset: object) -> None:
-        self._dataset = dataset
-        self._before = self._fills()
+    name = "caches"
 
-    def growing(self, batches: int) -> str | None:
-        """The name of what has gained an entry for at least every second of the `batches` since the first look."""
-        grown = (key[1] for key, fill in self._fills().items() if fill - self._before.get(key, fill) >= batches / 2)
-        return next(grown, None)
+    def end_step(self, step: Step) -> None:
+        record, (first, last) = self.context.record, _LOOKS
+        if record.steps == first:
+            self._before = self._fills()
+        elif record.steps == last:
+            gains = {key: fill - self._before.get(key, fill) for key, fill in self._fills().items()}
+            record.environment.loader.cache = next(
+                (k[1] for k, gain in gains.items() if gain >= (last - first) / 2), None
+            )
 
     def _fills(self) -> dict[tuple[int, str], int]:
-        return {(id(found.value), found.name): _fill(found.value) for found in variables(self._dataset)}
+        return {
+            (id(found.value), found.name): _fill(found.value)
+            for found in variables(self.context.loaders.main_dataset())
+        }
 
 
 def _fill(value: Any) -> int:

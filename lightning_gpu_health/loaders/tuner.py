@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, Callable, Protocol, Sequence
+from typing import Any
 from zlib import crc32
 
 import torch
 
+from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.workers import Loading, diagnose, recommend
 from lightning_gpu_health.loaders.checks import DIFFERED
 from lightning_gpu_health.loaders.handover import Order
 from lightning_gpu_health.loaders.moves import Move, own_setting_may_be_faster
-from lightning_gpu_health.loaders.slot import Slot
-from lightning_gpu_health.record import units
-from lightning_gpu_health.record.observed import Record
+from lightning_gpu_health.loaders.tuned_loader import TunedLoader
+from lightning_gpu_health.measure.probe import Context, Probe, Step
+from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.report import Change
 from lightning_gpu_health.record.window import Window
 
@@ -32,50 +33,18 @@ _MOST_CHANGES = 100
 _CACHES = "the data set is still filling a cache in memory, and what workers add to it is lost with them"
 
 
-class Loop(Protocol):
-    """What the tuner needs of the training loop."""
+class Tuner(Probe):
+    @classmethod
+    def name_in(cls, context: Context) -> str | None:
+        return "worker_tuner" if context.record.tuning else None
 
-    def loaders(self) -> Sequence[Any]: ...
-
-    def iterators(self) -> list[Any]:
-        """The live list, in which an entry can be replaced."""
-
-    def batches_left(self) -> int | None: ...
-
-    def is_last_step(self) -> bool: ...
-
-    def loader_names(self) -> Sequence[str]: ...
-
-    def global_step(self) -> int: ...
-
-
-class Meter(Protocol):
-    """What the tuner needs of the monitor."""
-
-    def open_tap(self, name: str) -> None: ...
-
-    def take(self, tap: str) -> Window: ...
-
-    def limit_workers(self) -> None: ...
-
-
-class Tuner:
-    def __init__(
-        self,
-        loop: Loop,
-        record: Record,
-        max_workers: int | None,
-        now: Callable[[], float],
-        meter: Meter,
-        say: Callable[[str], object],
-    ) -> None:
-        self._loop, self._record, self._now, self._meter, self._say = loop, record, now, meter, say
-        meter.open_tap(_TAP)
-        self._max_workers = max_workers or thresholds.MOST_WORKERS
-        self.due = 0  # the next step after which `end_step` has anything to do
-        self._slots: list[Slot] = []
+    def __init__(self, context: Context) -> None:
+        self.context, self._loop, self._record, self._say = context, context.loop, context.record, context.say
+        context.recorder.open_tap(_TAP)
+        self._max_workers = context.max_workers or thresholds.MOST_WORKERS
+        self._loaders: list[TunedLoader] = []
         self._window: Window | None = None  # None while new workers settle
-        self._next_look = _FIRST_STEPS + 2 * (record.workers.initial or 0)
+        self._next_look = _FIRST_STEPS
         self._move: Move | None = None
         self._wish: Move | None = None  # a raise whose checks have yet to answer
         self._step_seconds = 0.0  # without the wait
@@ -86,56 +55,68 @@ class Tuner:
         self._batch_seconds = 1.0
         self._resumed: list[int | None] = []
 
-    def state(self) -> dict[str, Any]:
-        """For a checkpoint: plain values, so that it loads without this package."""
-        counts = [self._move.before.workers if self._move and s in self._move.slots else s.workers for s in self._slots]
-        return {
-            "format": STATE_FORMAT,
-            "hardware": self._hardware(),
-            "workers": self._resumed or counts,
-            "batch_seconds": self._batch_seconds,
-            "settled_period": self._settled_period,
-        }
+    def save_state(self, state: dict[str, Any]) -> None:
+        move = self._move
+        counts = [move.before.workers if move and tuned in move.loaders else tuned.workers for tuned in self._loaders]
+        state.update(format=STATE_FORMAT, hardware=self._hardware(), workers=self._resumed or counts)
+        state.update(batch_seconds=self._batch_seconds, settled_period=self._settled_period)
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def see_loaders(self) -> None:
+        record, state = self._record, self.context.resumed
+        if self._loop.steps_fetch() or not record.environment.exact_phases:
+            why = (
+                "training_step fetches its own batches"
+                if self._loop.steps_fetch()
+                else "this Lightning is not as expected"
+            )
+            record.tuner_note = f"{why}; set the number yourself"
+            raise Unavailable(record.tuner_note)
+        if self._loaders:
+            return
+        self._next_look = _FIRST_STEPS + 2 * (record.workers.initial or 0)
         if state.get("format") == STATE_FORMAT and state["hardware"] == self._hardware():
             self._resumed = list(state["workers"])
             self._batch_seconds, self._settled_period = state["batch_seconds"], state["settled_period"]
+        self.begin_epoch()
 
-    def attach(self) -> None:
+    def begin_epoch(self) -> None:
         """Lightning makes new iterators each epoch, and for a cycled loader in mid-epoch too."""
         iterators = self._loop.iterators()
-        self._slots += [
-            Slot(self._loop, self._record, self._now, self._patience) for _ in iterators[len(self._slots) :]
+        self._loaders += [
+            TunedLoader(self._loop, self._record, self.context.clock.now, self._patience)
+            for _ in iterators[len(self._loaders) :]
         ]
-        for index, (loader, slot) in enumerate(zip(self._loop.loaders(), self._slots)):
-            if index < len(iterators) and iterators[index] is not slot.feed:
-                iterators[index] = slot.attach(loader, iterators[index])
-                if slot.workers is not None and slot.may_go_on():
-                    slot.command(self._order(slot, slot.workers))
+        for index, (loader, tuned) in enumerate(zip(self._loop.loaders(), self._loaders)):
+            if index < len(iterators) and iterators[index] is not tuned.feed:
+                iterators[index] = tuned.attach(loader, iterators[index])
+                if tuned.workers is not None and tuned.may_go_on():
+                    tuned.command(self._order(tuned, tuned.workers))
 
     def end_epoch(self) -> None:
         step = self._record.steps
-        if not any(slot.has_loaded_an_epoch for slot in self._slots) and not self._record.workers.changes:
+        if not any(tuned.has_loaded_an_epoch for tuned in self._loaders) and not self._record.workers.changes:
             self._window = None  # the first epoch has warmed caches, so it says little of the next
-        for slot in self._slots:
-            slot.end_epoch()
+        for tuned in self._loaders:
+            tuned.end_epoch()
         self._give_up_where_needed(step)
         self._wish, self._epochs_to_trust = None, self._epochs_to_trust - 1
         goes_on = step < (self._record.planned_steps or math.inf)
-        for slot in self._slots if goes_on and self._epochs_to_trust <= 0 else ():
-            if self._move is None and own_setting_may_be_faster(slot, self._step_seconds):
-                self._try_own_setting(step, slot)
+        for tuned in self._loaders if goes_on and self._epochs_to_trust <= 0 else ():
+            if self._move is None and own_setting_may_be_faster(tuned, self._step_seconds):
+                self._try_own_setting(step, tuned)
 
-    def close(self) -> None:
-        for slot in self._slots:
-            slot.close()
+    def stop(self) -> None:
+        for tuned in self._loaders:
+            tuned.close()
+        if self._record.tuner_note and not self._record.workers.changes:
+            raise Unavailable(self._record.tuner_note)
 
-    def end_step(self, step: int) -> None:
-        if len(self._slots) > 1:  # only beside another loader can one be cycled
-            self.attach()
-        for slot in self._slots:
-            slot.end_step()
+    def end_step(self, ended: Step) -> None:
+        step = self._record.steps
+        if len(self._loaders) > 1:  # only beside another loader can one be cycled
+            self.begin_epoch()
+        for tuned in self._loaders:
+            tuned.end_step()
         self._give_up_where_needed(step)
         if self._resumed:
             self._take_up(step)
@@ -143,17 +124,15 @@ class Tuner:
             self._raise(step, self._wish)
         elif step >= self._next_look:
             self._look(step)
-        is_idle = len(self._slots) == 1 and not self._record.workers.changes and self._wish is None
-        self.due = self._next_look if is_idle else step + 1
 
     def _look(self, step: int) -> None:
         if self._window is None:
-            self._meter.take(_TAP)
-            for slot in self._slots:
-                slot.take_wait()
+            self.context.recorder.take(_TAP)
+            for tuned in self._loaders:
+                tuned.take_wait()
             self._window = Window()
         else:
-            self._window.absorb(self._meter.take(_TAP))
+            self._window.absorb(self.context.recorder.take(_TAP))
         # Batches come in bursts of one per worker, so a window holds whole bursts.
         burst = max(1, self._record.workers.final or 0)
         steps = burst * max(3, math.ceil(_WINDOW_STEPS / burst))
@@ -166,57 +145,67 @@ class Tuner:
 
     def _decide(self, step: int, window: Window) -> None:
         loading = diagnose(window, self._record.environment)
-        waits = [slot.take_wait() for slot in self._slots]
+        waits = [tuned.take_wait() for tuned in self._loaders]
         self._step_seconds = loading.period - loading.wait
         if self._move is not None:
             self._judge(step, self._move, loading)
             return
-        without_hiccup = replace(loading, wait=loading.wait - window.peaks.get("input_wait", 0.0) / window.steps)
+        without_hiccup = replace(loading, wait=loading.wait - window.peaks.get(keys.INPUT_WAIT, 0.0) / window.steps)
         unchanged = self._settled_period and loading.period < _WAIT_RETURNS * self._settled_period
         if not without_hiccup.waits or unchanged or len(self._record.workers.changes) >= _MOST_CHANGES:
             return
         # Of combined loaders, those that cause the wait. One that cannot be tuned is not timed: it has the rest.
-        fetching = max(window.total("fetch_seconds"), sum(waits))
-        slots = [slot for slot, wait in zip(self._slots, waits) if slot.feed and wait >= fetching / 2 / len(waits)]
+        fetching = max(window.total(keys.FETCH_SECONDS), sum(waits))
+        loaders = [
+            tuned for tuned, wait in zip(self._loaders, waits) if tuned.feed and wait >= fetching / 2 / len(waits)
+        ]
         theirs = loading
-        if slots and len(waits) > 1:
+        if loaders and len(waits) > 1:
             wait = loading.wait * max(waits) / (fetching or 1.0)
-            workers = max(slot.in_use for slot in slots)
+            workers = max(tuned.in_use for tuned in loaders)
             load = loading.load * max(waits) / (fetching or 1.0)
             theirs = replace(
                 loading, workers=workers, wait=wait, load=load, period=loading.period - loading.wait + wait
             )
-        self._meter.limit_workers()
+        self.context.loaders.limit_workers()
         needed = recommend(theirs, self._record.environment, try_storage=True)
         if min(needed, self._max_workers) > theirs.workers:
             self._batch_seconds = theirs.batch_seconds
             before = replace(theirs, period=loading.period, wait=loading.wait)
-            self._raise(step, Move(slots, before, min(needed, self._max_workers)))
+            self._raise(step, Move(loaders, before, min(needed, self._max_workers)))
         elif needed > theirs.workers:
             self._record.tuner_note = f"max_workers is {self._max_workers}"
 
     def _raise(self, step: int, move: Move) -> None:
         record, before = self._record, move.before
-        answers = [self._has_no_cold_cache(slot) and slot.vet(wait=False) for slot in move.slots]
+        answers = [self._has_no_cold_cache(tuned) and tuned.vet(wait=False) for tuned in move.loaders]
         self._wish = move if None in answers else None
         if self._wish:
             return
-        move.slots, asked = [s for s, ok in zip(move.slots, answers) if ok and self._has_no_cold_cache(s)], move.slots
-        if not move.slots:
-            self._advise(move, asked or self._slots)
+        move.loaders, asked = (
+            [s for s, ok in zip(move.loaders, answers) if ok and self._has_no_cold_cache(s)],
+            move.loaders,
+        )
+        if not move.loaders:
+            self._advise(move, asked or self._loaders)
             return
         reason = f"training waited {units.duration(before.wait)} of every {units.duration(before.period)}"
-        if len(self._slots) > 1:
+        if len(self._loaders) > 1:
             names = self._loop.loader_names()
-            reason += " for " + " and ".join(f"the loader {names[self._slots.index(slot)]}" for slot in move.slots)
-        if any(slot.checks and slot.checks.vetting and slot.checks.vetting.draws_random_numbers for slot in move.slots):
+            reason += " for " + " and ".join(
+                f"the loader {names[self._loaders.index(tuned)]}" for tuned in move.loaders
+            )
+        if any(
+            tuned.checks and tuned.checks.vetting and tuned.checks.vetting.draws_random_numbers
+            for tuned in move.loaders
+        ):
             reason += "; random augmentations draw other numbers from here on"
             reason += "" if before.workers else ", and so do later shuffles and dropout"
         self._move, record.tuner_is_done, record.tuner_note = move, False, None
-        self._change(step, move.slots, before.workers, move.after, reason)
+        self._change(step, move.loaders, before.workers, move.after, reason)
 
-    def _advise(self, move: Move, slots: list[Slot]) -> None:
-        reasons = (slot.objection or (None if self._has_no_cold_cache(slot) else _CACHES) for slot in slots)
+    def _advise(self, move: Move, loaders: list[TunedLoader]) -> None:
+        reasons = (tuned.objection or (None if self._has_no_cold_cache(tuned) else _CACHES) for tuned in loaders)
         why = next(filter(None, reasons), None)
         if why and why != self._refusal:
             self._refusal, self._record.tuner_note = why, why.replace("num_workers=N", f"num_workers={move.after}")
@@ -224,25 +213,25 @@ class Tuner:
             self._say(f"num_workers={move.after} should end the wait, but {stays}")
         self._window = None  # the checks took time
 
-    def _has_no_cold_cache(self, slot: Slot) -> bool:
+    def _has_no_cold_cache(self, tuned: TunedLoader) -> bool:
         """Workers inherit a full cache. One that they fill is lost with them."""
-        timed = slot.checks and slot.checks.vetting and slot.checks.vetting.caches
+        timed = tuned.checks and tuned.checks.vetting and tuned.checks.vetting.caches
         if not (timed or self._record.environment.loader.cache) or not self._record.has_more_epochs:
             return True
-        return not slot.is_persistent if slot.given else slot.has_loaded_an_epoch
+        return not tuned.is_persistent if tuned.given else tuned.has_loaded_an_epoch
 
-    def _is_ready(self, slot: Slot) -> bool:
-        return bool(slot.vet(wait=True)) and self._has_no_cold_cache(slot)
+    def _is_ready(self, tuned: TunedLoader) -> bool:
+        return bool(tuned.vet(wait=True)) and self._has_no_cold_cache(tuned)
 
-    def _try_own_setting(self, step: int, slot: Slot) -> None:
+    def _try_own_setting(self, step: int, tuned: TunedLoader) -> None:
         """The estimate is a hopeful one, so it only starts a trial, and ever more rarely."""
         self._retries += 1
-        self._epochs_to_trust, wait = 2**self._retries, slot.epoch.waited / slot.epoch.batches
-        self._move = Move([slot], Loading(slot.in_use, self._step_seconds + wait, wait, wait), slot.given)
-        self._change(step, [slot], slot.in_use, slot.given, "your own setting may be faster by now")
+        self._epochs_to_trust, wait = 2**self._retries, tuned.epoch.waited / tuned.epoch.batches
+        self._move = Move([tuned], Loading(tuned.in_use, self._step_seconds + wait, wait, wait), tuned.given)
+        self._change(step, [tuned], tuned.in_use, tuned.given, "your own setting may be faster by now")
 
     def _judge(self, step: int, move: Move, loading: Loading) -> None:
-        starting = sum(slot.feed.start_seconds for slot in move.slots if slot.feed and slot.workers is not None)
+        starting = sum(tuned.feed.start_seconds for tuned in move.loaders if tuned.feed and tuned.workers is not None)
         before, period = move.before, loading.period + starting / (self._record.epoch_steps or math.inf)
         paid = move.has_paid(loading, period)
         if paid is None:
@@ -250,15 +239,15 @@ class Tuner:
         self._move = None
         if not paid:
             compared = f"a step took {units.duration(min(move.periods))}, against {units.duration(before.period)}"
-            self._change(step, move.slots, move.after, before.workers, f"the change did not pay: {compared}")
+            self._change(step, move.loaders, move.after, before.workers, f"the change did not pay: {compared}")
             if not move.is_raise:  # so they did not contend, and still more may pay
                 self._settled_period = None
                 return
             self._undone += 1
             self._next_look += _WINDOW_STEPS * 2**self._undone
         elif fewer := move.fewer_would_do(loading, period):
-            self._move = Move(move.slots, replace(loading, workers=move.after, period=period), fewer)
-            self._change(step, move.slots, move.after, fewer, "the workers contend, so fewer should do as well")
+            self._move = Move(move.loaders, replace(loading, workers=move.after, period=period), fewer)
+            self._change(step, move.loaders, move.after, fewer, "the workers contend, so fewer should do as well")
         elif move.is_raise:
             return
         self._settled_period = period if paid else max(period, before.period)
@@ -266,39 +255,39 @@ class Tuner:
 
     def _take_up(self, step: int) -> None:
         counts, self._resumed = self._resumed, []
-        for slot, workers in zip(self._slots, counts):
-            given = slot.given
-            if workers and min(workers, self._max_workers) > given and self._is_ready(slot):
-                self._change(step, [slot], given, min(workers, self._max_workers), "as found before the checkpoint")
+        for tuned, workers in zip(self._loaders, counts):
+            given = tuned.given
+            if workers and min(workers, self._max_workers) > given and self._is_ready(tuned):
+                self._change(step, [tuned], given, min(workers, self._max_workers), "as found before the checkpoint")
 
     def _give_up_where_needed(self, step: int) -> None:
-        for slot in self._slots:
-            why = slot.objection
+        for tuned in self._loaders:
+            why = tuned.objection
             if why and (
-                slot.workers is not None
+                tuned.workers is not None
                 or (why.startswith(DIFFERED) and all(why != c.reason for c in self._record.workers.changes))
             ):
                 self._move, self._refusal, self._record.tuner_note = None, why, why
-                self._change(step, [slot], slot.in_use, slot.given, why)
+                self._change(step, [tuned], tuned.in_use, tuned.given, why)
 
-    def _change(self, step: int, slots: list[Slot], before: int, after: int, reason: str) -> None:
-        for slot in slots:
-            slot.command(self._order(slot, after))
+    def _change(self, step: int, loaders: list[TunedLoader], before: int, after: int, reason: str) -> None:
+        for tuned in loaders:
+            tuned.command(self._order(tuned, after))
         self._record.workers.changes.append(Change(step, before, after, reason))
         self._say(f"step {step:,}: num_workers {before} -> {after}: {reason}")
         self._window = None
         self._next_look = step + 2 * (self._record.workers.initial or 0) + after + 3
 
-    def _order(self, slot: Slot, workers: int) -> Order:
+    def _order(self, tuned: TunedLoader, workers: int) -> Order:
         # Never the same twice, or augmentations would repeat; and the same in a rerun that switches at this step.
         origin = (
             torch.initial_seed(),
             self._record.rank,
-            self._slots.index(slot),
+            self._loaders.index(tuned),
             self._loop.global_step(),
             self._record.steps,
         )
-        spawns = slot.feed is not None and slot.feed.loader.num_workers > 0 and _spawns(slot.feed.loader)
+        spawns = tuned.feed is not None and tuned.feed.loader.num_workers > 0 and _spawns(tuned.feed.loader)
         return Order(workers, crc32(repr(origin).encode()), self._patience() + (_SPAWN_TIMEOUT if spawns else 0))
 
     def _patience(self) -> float:

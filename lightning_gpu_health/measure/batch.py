@@ -6,16 +6,15 @@ import dataclasses
 import sys
 from collections.abc import Mapping
 from itertools import islice
-from math import prod
+from math import isfinite, prod
 from typing import Any, Iterator
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gpu_health.guard import Guard
+from lightning_gpu_health.measure.probe import Context, Probe, Step
 
 _MOST_PARTS = 256
-_FEW_PARTS = 8
 
 
 def parts_of(batch: object) -> Iterator[Any]:
@@ -69,24 +68,22 @@ def measure_batch(batch: object) -> tuple[int | None, int, int]:
     return sizes.pop() if len(sizes) == 1 else None, elements, byte_count
 
 
-class BatchMeter:
-    """Most batches are a tensor or a few, shaped like the last. Then that one's measure will do."""
+class BatchProbe(Probe):
+    name = "batch size"
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
-        self._shapes: object = None
-        self._measure: tuple[int | None, int, int] | None = None
+    def count_batch(self, step: Step) -> None:
+        samples, step.elements, self.context.loaders.batch_bytes = measure_batch(step.batch)
+        step.samples = None if self.context.batch_size_fn else samples
 
-    def measure(self, batch: Any) -> tuple[int | None, int, int]:
-        shapes: Any = None
-        try:
-            if type(batch) is Tensor:
-                shapes = batch.shape
-            elif type(batch) in (list, tuple) and len(batch) <= _FEW_PARTS:
-                shapes = [part.shape for part in batch if type(part) is Tensor]
-                shapes = shapes if len(shapes) == len(batch) else None
-        except RuntimeError:  # a nested tensor has no shape
-            pass
-        if shapes is None or shapes != self._shapes:
-            self._shapes, self._measure = shapes, self._guard.call("batch size", measure_batch, batch)
-        return self._measure or (None, 0, 0)
+
+class BatchSizeFnProbe(Probe):
+    @classmethod
+    def name_in(cls, context: Context) -> str | None:
+        return "batch_size_fn" if context.batch_size_fn else None
+
+    def count_batch(self, step: Step) -> None:
+        if step.batch is not None and self.context.batch_size_fn:
+            count = float(self.context.batch_size_fn(step.batch))
+            if not (isfinite(count) and count >= 0):
+                raise ValueError(f"it returned {count}, which is no count")
+            step.samples = count

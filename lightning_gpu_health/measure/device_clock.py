@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Optional, Protocol, Tuple
+from typing import Any, Callable, Optional, Protocol, Tuple
 
-from lightning_gpu_health.guard import Guard
-from lightning_gpu_health.measure.ledger import Ledger
-from lightning_gpu_health.measure.phases import CAST, COPY, OTHER, OWN, QUEUED_WORK, STEP, Account, Place
+from lightning_gpu_health.measure.phases import CAST, COPY, OTHER, OWN, QUEUED_WORK, STEP, Category, Region
+from lightning_gpu_health.measure.window_builder import WindowBuilder
 
 PROBE = "cuda_events"
 POOL_SIZE = 1024
@@ -41,10 +40,10 @@ class Stream(Protocol):
 
 @dataclass
 class _Span:
-    """The time up to `event`. It is all `account`'s, or else shared among the places in `trail`."""
+    """The time up to `event`. It is all `category`'s, or else shared among the regions in `trail`."""
 
-    account: Account | None
-    trail: list[tuple[Account, float]] = field(default_factory=list)
+    category: Category | None
+    trail: list[tuple[Category, float]] = field(default_factory=list)
     event: Any = None
     ends_step: list[Batch] = field(default_factory=list)
     skipped_steps: int = 0
@@ -53,18 +52,18 @@ class _Span:
 
     def is_short_gap(self) -> bool:
         """Whether only a moment of the loop's own code has run since the last event."""
-        if self.account is not None or self.blind or any(account not in _LOOP_CODE for account, _ in self.trail):
+        if self.category is not None or self.blind or any(category not in _LOOP_CODE for category, _ in self.trail):
             return False
         return sum(seconds for _, seconds in self.trail) < _SHORT_GAP
 
 
 class DeviceClock:
-    """Follows the host's clock from place to place, and fills the ledger once the device has got there too."""
+    """Follows the host's clock from region to region, and fills the builder once the device has got there too."""
 
-    def __init__(self, stream: Stream, ledger: Ledger, guard: Guard) -> None:
+    def __init__(self, stream: Stream, builder: WindowBuilder, guarded: Callable[..., Any]) -> None:
         self._stream = stream
-        self._ledger = ledger
-        self._guard = guard
+        self._builder = builder
+        self._guarded = guarded
         self._free: list[Any] = []
         self._pending: deque[_Span] = deque()
         self._open = _Span(None)
@@ -74,20 +73,20 @@ class DeviceClock:
         self._unread_steps = 0
         self.failed = False
 
-    def follow(self, left: Place, entered: Place, elapsed: float) -> None:
+    def follow(self, left: Region, entered: Region, elapsed: float) -> None:
         if not self._following:
-            self._ledger.spent[left.account] += elapsed
+            self._builder.spent[left.category] += elapsed
             return
         span = self._open
-        if span.blind or (span.trail and span.trail[-1][0] is left.account):
+        if span.blind or (span.trail and span.trail[-1][0] is left.category):
             span.trail[-1] = (span.trail[-1][0], span.trail[-1][1] + elapsed)
         else:
-            span.trail.append((left.account, elapsed))
+            span.trail.append((left.category, elapsed))
         if left.span is entered.span:
             return
         if entered.span in (COPY, STEP) and span.is_short_gap():  # not worth an event: it joins what follows
-            span.account = entered.span
-        elif not self._guard.call(PROBE, self._close_span, entered.span):
+            span.category = entered.span
+        elif not self._guarded(self._close_span, entered.span):
             self._give_up()
 
     def queued_seconds(self) -> float:
@@ -104,7 +103,7 @@ class DeviceClock:
         elif self._pending:
             self._pending[-1].ends_step.append((samples, elements))
         else:
-            self._ledger.end_step(samples, elements)
+            self._builder.end_step(samples, elements)
         self._unread_steps += 1
         if self._unread_steps >= _STEPS_PER_READ:
             self.catch_up()
@@ -112,15 +111,15 @@ class DeviceClock:
     def catch_up(self) -> None:
         """Settle the steps that the device has finished."""
         self._unread_steps = 0
-        if self._following and not self._guard.call(PROBE, self._read, False):
+        if self._following and not self._guarded(self._read, False):
             self._give_up()
 
     def finish(self, wait: bool) -> None:
         """Settle every span. After an error the device may never answer, so the host's times stand in."""
         if self._following:
             if wait:
-                self._guard.call(PROBE, self._drain)
-            self._guard.call(PROBE, self._read, True)
+                self._guarded(self._drain)
+            self._guarded(self._read, True)
             self._settle_by_host()
 
     def _drain(self) -> None:
@@ -128,7 +127,7 @@ class DeviceClock:
         if self._pending:
             self._stream.wait_for(self._pending[-1].event)
 
-    def _close_span(self, next_account: Account | None, is_last: bool = False) -> bool:
+    def _close_span(self, next_category: Category | None, is_last: bool = False) -> bool:
         span = self._open
         if self._stream.is_capturing():
             return True
@@ -139,7 +138,7 @@ class DeviceClock:
             return True
         span.event = self._stream.record(self._free.pop() if self._free else None)
         self._pending.append(span)
-        self._open = _Span(next_account)
+        self._open = _Span(next_category)
         return True
 
     def _read(self, everything: bool) -> bool:
@@ -162,22 +161,22 @@ class DeviceClock:
         return True
 
     def _settle(self, span: _Span, seconds: float) -> None:
-        spent = self._ledger.spent
+        spent = self._builder.spent
         self._settled_spans, self._settled_seconds = self._settled_spans + 1, self._settled_seconds + seconds
         if span.blind:  # the host was a whole pool ahead, so the device had steps to work on
             spent[STEP] += seconds
-            self._ledger.skip_steps(span.skipped_steps, span.skipped_samples)
-        elif span.account is not None:
-            spent[span.account] += seconds
+            self._builder.skip_steps(span.skipped_steps, span.skipped_samples)
+        elif span.category is not None:
+            spent[span.category] += seconds
         else:
             # The device finished earlier work first, so it sat through only the end of what the host did here.
-            for account, host_seconds in reversed(span.trail):
+            for category, host_seconds in reversed(span.trail):
                 share = min(seconds, host_seconds)
-                spent[account] += share
+                spent[category] += share
                 seconds -= share
             spent[QUEUED_WORK] += seconds
         for batch in span.ends_step:
-            self._ledger.end_step(*batch)
+            self._builder.end_step(*batch)
 
     def _give_up(self) -> None:
         self.failed = True

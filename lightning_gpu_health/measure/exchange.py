@@ -9,19 +9,21 @@ from __future__ import annotations
 import json
 import threading
 import time
-from typing import Any, Callable
+from collections import deque
+from typing import Any, Callable, Iterator
 
 import torch.distributed
 
-from lightning_gpu_health.guard import Guard, Unavailable
+from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure.background import Pace, Ticker
 from lightning_gpu_health.record.figures import JoinedPoint
-from lightning_gpu_health.record.observed import Post
+from lightning_gpu_health.record.observed import RankSummary
 from lightning_gpu_health.record.report import GateResult
 from lightning_gpu_health.record.schema import from_plain, to_json
 
 PROBE = "ranks"
 _TICK = 0.05
+_WAIT_FOR_POINTS = 5.0  # seconds that a point is held back for the other ranks' figures
 FEW_RANKS = 16
 
 
@@ -32,28 +34,39 @@ def default_store() -> Any:
 
 
 class Exchange:
-    def __init__(self, store: Any, rank: int, world_size: int, guard: Guard) -> None:
-        self.posts: dict[int, Post] = {}
+    def __init__(self, store: Any, rank: int, world_size: int, guarded: Callable[..., Any]) -> None:
+        self.summaries: dict[int, RankSummary] = {}
         self.points = JoinedPoint([])
         self.points_step = -1  # every other rank has logged this step, or a later one
         self._store, self._rank, self._world_size = store, rank, world_size
         self._prefix: str | None = None
+        self._held: deque[tuple[float, int, dict[str, float]]] = deque()
         self._outbox: dict[str, object] = {}
         self._sent: dict[str, object] = {}
         self._ending: Callable[[], bool] | None = None
         self._ended = threading.Event()
-        self._verdict: GateResult | None = None
+        self._result: GateResult | None = None
         self._unparsed: dict[int, bytes] = {}
         share = 0.002 if world_size <= FEW_RANKS else 0.0002  # of one core, for each of the two
-        self._point_pace, self._post_pace = Pace(_TICK, 0.5, share), Pace(0.5, 10.0, share)
-        self._ticker = Ticker("gpu-health ranks", lambda: _TICK, lambda: guard.call(PROBE, self._tick), lambda: None)
+        self._point_pace, self._summary_pace = Pace(_TICK, 0.5, share), Pace(0.5, 10.0, share)
+        self._ticker = Ticker("gpu-health ranks", lambda: _TICK, lambda: guarded(self._tick), lambda: None)
         self._ticker.start()
 
-    def send_post(self, post: Post) -> None:
-        self._outbox[f"post/{self._rank}"] = post
+    def send_summary(self, summary: RankSummary) -> None:
+        self._outbox[f"summary/{self._rank}"] = summary
 
-    def send_point(self, step: int, values: dict[str, float]) -> None:
-        self._outbox[f"point/{self._rank}"] = [step, values]
+    def add_point(self, step: int, values: dict[str, float]) -> None:
+        if self._rank:
+            self._outbox[f"point/{self._rank}"] = [step, values]
+        else:
+            self._held.append((time.monotonic() + _WAIT_FOR_POINTS, step, values))
+
+    def joined_points(self, everything: bool) -> Iterator[tuple[int, dict[str, float]]]:
+        """On rank 0: its points that the other ranks have caught up with, joined with theirs."""
+        held = self._held
+        while held and (everything or held[0][1] <= self.points_step or held[0][0] < time.monotonic()):
+            _, step, values = held.popleft()
+            yield step, self.points.with_own(values, self._world_size)
 
     def flush(self, patience: float) -> None:
         self._wait(lambda: True, patience)
@@ -62,30 +75,30 @@ class Exchange:
         """On rank 0: wait until every other rank has said that it has ended."""
 
         def all_ended() -> bool:
-            self._read_posts()
+            self._read_summaries()
             self._read_points()
-            return sum(post.row.status != "running" for post in self.posts.values()) == self._world_size - 1
+            return sum(summary.row.status != "running" for summary in self.summaries.values()) == self._world_size - 1
 
         self._wait(all_ended, patience)
 
-    def send_verdict(self, verdict: GateResult) -> None:
-        self._outbox["verdict"] = verdict
+    def send_result(self, result: GateResult) -> None:
+        self._outbox["result"] = result
 
     def wait_to_be_heard(self, patience: float) -> None:
-        """On rank 0: stay until the verdict has been read, since the store may end with this process."""
-        listening = sum(post.row.status == "finished" for post in self.posts.values())
+        """On rank 0: stay until the result has been read, since the store may end with this process."""
+        listening = sum(summary.row.status == "finished" for summary in self.summaries.values())
         self._wait(lambda: bool(self._store.add(f"{self._prefix}/heard", 0) >= listening), patience)
 
     def hear(self, patience: float) -> GateResult | None:
         def heard() -> bool:
-            text = self._store.compare_set(f"{self._prefix}/verdict", "", "")  # unlike get(), it never waits
+            text = self._store.compare_set(f"{self._prefix}/result", "", "")  # unlike get(), it never waits
             if text:
-                self._verdict = from_plain(GateResult, json.loads(text))
+                self._result = from_plain(GateResult, json.loads(text))
                 self._store.add(f"{self._prefix}/heard", 1)
             return bool(text)
 
         self._wait(heard, patience)
-        return self._verdict
+        return self._result
 
     def close(self) -> None:
         self._ticker.stop(1.0)
@@ -116,14 +129,14 @@ class Exchange:
         elif self._rank == 0:
             if self._point_pace.due():
                 self._point_pace.run(lambda _: self._read_points())
-            if self._post_pace.due():
-                self._post_pace.run(lambda _: self._read_posts())
+            if self._summary_pace.due():
+                self._summary_pace.run(lambda _: self._read_summaries())
 
     def _join(self) -> None:
         prefix = f"gpu_health/{self._store.add(f'gpu_health/fits/{self._rank}', 1)}"
         if self._rank == 0:  # make every key now, so that reading them all at once never waits for one
             for rank in range(1, self._world_size):
-                for kind in ("post", "point"):
+                for kind in ("summary", "point"):
                     self._store.compare_set(f"{prefix}/{kind}/{rank}", "", "")
         self._prefix = prefix
 
@@ -138,10 +151,10 @@ class Exchange:
         if len(points) == self._world_size - 1:
             self.points_step = min(step for step, _ in points)
 
-    def _read_posts(self) -> None:
-        texts, posts = self._read("post"), dict(self.posts)
+    def _read_summaries(self) -> None:
+        texts, summaries = self._read("summary"), dict(self.summaries)
         for rank, text in texts.items():
             if text != self._unparsed.get(rank):
-                posts[rank] = from_plain(Post, json.loads(text))
+                summaries[rank] = from_plain(RankSummary, json.loads(text))
                 time.sleep(0)  # let the training thread in between ranks
-        self._unparsed, self.posts = texts, posts
+        self._unparsed, self.summaries = texts, summaries

@@ -6,35 +6,36 @@ import time
 from collections import defaultdict
 from typing import Any, Callable
 
-from lightning_gpu_health.measure.loader import LoaderProbe
+from lightning_gpu_health.measure.probe import Context, Probe
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.cpu_clock import thread_time
 from lightning_gpu_health.record.window import Window
 
-_SLOW_STEP, _SLOW_FETCH = 0.003, 0.001
 
+class FetchProbe(Probe):
+    name = "fetches"
 
-class FetchProbe:
-    def __init__(self, loaders: LoaderProbe, counts: Window, now: Callable[[], float]) -> None:
-        self.is_worthwhile = True
-        self._loaders, self._counts, self._now = loaders, counts, now
+    def __init__(self, context: Context) -> None:
+        self._loaders, self._now, self._counts = context.loaders, context.clock.now, Window()
         self._began: tuple[float, float, float] | None = None  # the time, and this thread's and the others' CPU time
         self._ended: tuple[float, float, float] | None = None
         self._finished: int | None = None
         self._waits: defaultdict[int, float] = defaultdict(float)
         self._fetches = 0
 
-    def adapt(self, window: Window) -> None:
-        """Looking takes some microseconds, which very short steps with no wait are spared."""
-        self.is_worthwhile = window.wall > _SLOW_STEP * window.steps or window.peaks["input_wait"] > _SLOW_FETCH
+    def begin_epoch(self) -> None:
+        self._counts.add(keys.EPOCHS, 1)
 
-    def take_waits(self) -> list[float]:
-        """Each loader's mean wait since the last call. Empty for a single loader."""
-        waits = [self._waits[index] / self._fetches for index in range(len(self._waits)) if self._fetches]
+    def fill(self, window: Window) -> None:
+        window.absorb(self._counts)
+        if self._waits and self._fetches:
+            self._loaders.follow_the_slowest([self._waits[index] / self._fetches for index in range(len(self._waits))])
+        self._counts, self._fetches = Window(), 0
         self._waits.clear()
-        self._fetches = 0
-        return waits
 
-    def begin(self) -> None:
+    def begin_fetch(self, phase: str) -> None:
+        if phase != "data_wait":
+            return
         self._finished = self._loaders.delivered(True)
         self._loaders.queue.look(after_fetch=False)
         iterators = self._loaders.source.iterators()
@@ -42,10 +43,10 @@ class FetchProbe:
             iterators[:] = [_Timed(_untimed(one), index, self._waits, self._now) for index, one in enumerate(iterators)]
         self._began = self._clocks()
         if self._ended is not None:
-            self._counts.add("between_fetches_seconds", self._began[0] - self._ended[0])
-            self._counts.add("between_fetches_other_cpu", self._began[2] - self._ended[2])
+            self._counts.add(keys.BETWEEN_FETCHES_SECONDS, self._began[0] - self._ended[0])
+            self._counts.add(keys.BETWEEN_FETCHES_OTHER_CPU, self._began[2] - self._ended[2])
 
-    def end(self) -> None:
+    def end_fetch(self) -> None:
         if self._began is None:
             return
         self._ended = self._clocks()
@@ -54,11 +55,11 @@ class FetchProbe:
         iterators = self._loaders.source.iterators()
         iterators[:] = map(_untimed, iterators)
         self._loaders.queue.look(after_fetch=True)
-        self._counts.add("fetch_seconds", seconds)
-        self._counts.add("fetch_cpu", own_cpu)
-        self._counts.add("fetch_other_cpu", other_cpu)
+        self._counts.add(keys.FETCH_SECONDS, seconds)
+        self._counts.add(keys.FETCH_CPU, own_cpu)
+        self._counts.add(keys.FETCH_OTHER_CPU, other_cpu)
         if self._finished is not None and (self._loaders.delivered(False) or 0) <= self._finished:
-            self._counts.add("ready_fetch_seconds", seconds)  # it took only what was finished when it began
+            self._counts.add(keys.READY_FETCH_SECONDS, seconds)  # it took only what was finished when it began
 
     def _clocks(self) -> tuple[float, float, float]:
         own = thread_time()

@@ -4,40 +4,69 @@ from __future__ import annotations
 
 import weakref
 from contextlib import suppress
-from typing import Any, Protocol, Sequence
+from dataclasses import replace
+from typing import Any, Sequence
 
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
+from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.in_memory import is_in_memory
 from lightning_gpu_health.measure.prefetch_queue import PrefetchQueue
+from lightning_gpu_health.measure.probe import Loop, Probe
 from lightning_gpu_health.measure.wrapped import inner_iterator, inner_loader
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.environment import Loader
+from lightning_gpu_health.record.observed import Record
+from lightning_gpu_health.record.window import Window
 
 _NOTABLE_WAIT = 0.002  # seconds a fetch
 _MOST_SEARCHES = 20  # in vain, for the iterator inside a wrapper
 
 
-class Loaders(Protocol):
-    def loaders(self) -> Sequence[Any]: ...
+class LoaderProbe(Probe):
+    name = "loader"
 
-    def loader_names(self) -> Sequence[str]: ...
+    def see_loaders(self) -> None:
+        self.context.loaders.describe()
 
-    def iterators(self) -> list[Any]:
-        """The live list, in which an entry can be replaced."""
+    def fill(self, window: Window) -> None:
+        loaders, workers = self.context.loaders, self.context.record.workers
+        count = loaders.find_workers()
+        workers.final = workers.final if count is None else count
+        window.add(keys.WORKERS, workers.final)
+        window.add(keys.QUEUE_DEPTH, loaders.queue_depth())
+
+    def update(self) -> None:
+        self.context.loaders.limit_workers()
 
 
-class LoaderProbe:
+class TrainingLoaders:
     """Of several loaders, the main one is the slowest; until one is slow, that with the most workers."""
 
-    def __init__(self, source: Loaders) -> None:
-        self.source = source
+    def __init__(self, source: Loop, record: Record, local_ranks: int = 1) -> None:
+        self.source, self._record, self._local_ranks = source, record, local_ranks
+        self.pids: tuple[int, ...] = ()  # of the main loader's workers
+        self.other_pids: tuple[int, ...] = ()
+        self.batch_bytes, self.worker_bytes = 0, 0.0
         self.queue = PrefetchQueue(())
         self._main: int | None = None
         self._inner: dict[int, weakref.ref[Any]] = {}
         self._searches_left = _MOST_SEARCHES
 
-    def describe(self) -> tuple[Loader, int | None]:
-        """The main loader's settings, and the number of workers that the user gave it."""
+    def describe(self, is_another: bool = False) -> None:
+        """Put the main loader's settings into the record."""
+        record, (loader, workers) = self._record, self._settings()
+        kept = {name: getattr(record.environment.loader, name) for name in ("worker_limit", "reloaded", "cache")}
+        record.environment.loader = replace(loader, **{**kept, "cache": None} if is_another else kept)
+        if is_another or not record.steps:
+            record.workers.initial = record.workers.final = workers
+
+    def limit_workers(self) -> None:
+        loader, workers = self._record.environment.loader, self._record.workers.final or 0
+        sizes = self.batch_bytes, loader.prefetch_factor or 2, self.worker_bytes
+        loader.worker_limit = machine.worker_limit(workers, *sizes, self._local_ranks)
+
+    def _settings(self) -> tuple[Loader, int | None]:
         loaders = self.source.loaders()
         plain = [inner_loader(loader) for loader in loaders]
         if self._main is None or self._main >= len(loaders):
@@ -61,20 +90,19 @@ class LoaderProbe:
     def main_dataset(self) -> object:
         return getattr(inner_loader(self.source.loaders()[self._main or 0]), "dataset", None)
 
-    def follow_the_slowest(self, waits: Sequence[float]) -> bool:
-        """Whether another loader has become the main one, given each one's mean wait."""
+    def follow_the_slowest(self, waits: Sequence[float]) -> None:
+        """`waits` holds each loader's mean."""
         slowest = max(range(len(waits)), key=waits.__getitem__)
-        changes = waits[slowest] > max(_NOTABLE_WAIT, 2 * waits[self._main or 0])
-        self._main = slowest if changes else self._main
-        return changes
+        if waits[slowest] > max(_NOTABLE_WAIT, 2 * waits[self._main or 0]):
+            self._main = slowest
+            self.describe(is_another=True)
 
-    def workers(self) -> tuple[int | None, tuple[int, ...], tuple[int, ...]]:
-        """The main loader's number of workers, their process ids, and those of the other loaders' workers."""
+    def find_workers(self) -> int | None:
+        """Bring the process ids up to date, and give the main loader's number."""
         iterators, main = [self._torchs(index, True) for index in range(len(self.source.iterators()))], self._main or 0
         pids = [tuple(worker.pid for worker in getattr(iterator, "_workers", ())) for iterator in iterators]
-        if main >= len(pids):
-            return None, (), ()
-        return getattr(iterators[main], "_num_workers", None), pids.pop(main), sum(pids, ())
+        self.pids, self.other_pids = (pids.pop(main), sum(pids, ())) if main < len(pids) else ((), ())
+        return getattr(iterators[main], "_num_workers", None) if main < len(iterators) else None
 
     def queue_depth(self) -> int | None:
         with suppress(NotImplementedError):  # macOS cannot size a process queue

@@ -7,7 +7,9 @@ import threading
 import traceback
 from dataclasses import replace
 
+from lightning_gpu_health.measure.background import Pace
 from lightning_gpu_health.measure.phases import PEERS_IN_STEP, PEERS_OUTSIDE, PhaseClock
+from lightning_gpu_health.measure.probe import Context, Probe
 from lightning_gpu_health.record.observed import Stall
 from lightning_gpu_health.record.paths import is_users
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
@@ -16,8 +18,25 @@ SHORTEST_STALL = 10.0
 _SHORTEST_UNUSUAL_STALL = 120.0  # in warm-up and between epochs, where nothing is usual yet
 _TIMES_THE_MEAN = 20
 _TIMES_THE_LONGEST = 3
+_REPORT_GAP = 5.0  # seconds between reports while a stall lasts, at first
 _COMPILERS = ("_dynamo", "_inductor", "triton")
 _COMPILER_AT_REST = ("eval_frame.py", "output_code.py", "external_utils.py")  # these wrap code that is compiled
+
+
+class StallProbe(Probe):
+    name = "stall"
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.pace, self._watch = context, Pace(0.05, 0.5, share=0.01), StallWatch(context.clock)
+        self._report_at = 0.0
+
+    def sample(self, elapsed: float) -> None:
+        record, device_clock = self.context.record, self.context.recorder.device_clock
+        found = self._watch.look(record.steps, device_clock.queued_seconds() if device_clock else 0.0)
+        stall = record.stall = self._watch.stall
+        if stall and not stall.over and (found or stall.seconds >= self._report_at):
+            self._report_at = 1.2 * stall.seconds + _REPORT_GAP
+            self.context.report_now()
 
 
 class StallWatch:
@@ -27,27 +46,31 @@ class StallWatch:
         self._thread = threading.get_ident()
         self._steps = 0
         self._began = self._moved = clock.now()
-        self._longest = 0.0
+        self._longest = self._stuck_since = 0.0
 
     def look(self, steps: int, queued: float = 0.0) -> bool:
         """Whether a stall has just been found. The host may be waiting for `queued` seconds of the device's work."""
-        now, place = self._clock.now(), self._clock.place
+        now, region = self._clock.now(), self._clock.region
         stuck = now - self._moved
         if self.stall and not self.stall.over:
-            self.stall = replace(self.stall, seconds=stuck, over=steps != self._steps)
-        if steps != self._steps or place.excused:
+            has_moved = steps != self._steps or self._clock.since != self._stuck_since
+            self.stall = replace(self.stall, seconds=stuck, over=has_moved)
+            if has_moved and steps == self._steps:  # the step goes on, so its time starts anew
+                self._longest, self._moved, self._began = max(self._longest, stuck), now, self._began + stuck
+                return False
+        if steps != self._steps or region.excused:
             if self._steps < WARMUP_STEPS:
                 self._began = now
-            elif not place.excused:
+            elif not region.excused:
                 self._longest = max(self._longest, stuck)
             self._steps, self._moved = steps, now
             return False
-        unusual = steps <= WARMUP_STEPS or place.account.periodic
+        unusual = steps <= WARMUP_STEPS or region.category.periodic
         usual = (self._moved - self._began) / max(1, steps - WARMUP_STEPS)
         shortest = _SHORTEST_UNUSUAL_STALL if unusual else SHORTEST_STALL
-        if place.account in (PEERS_IN_STEP, PEERS_OUTSIDE):  # let the rank that is really stuck speak first
+        if region.category in (PEERS_IN_STEP, PEERS_OUTSIDE):  # let the rank that is really stuck speak first
             shortest *= 4
-        elif place.account.phase in ("callbacks", "logging"):  # such as drawing samples now and then
+        elif region.category.phase in ("callbacks", "logging"):  # such as drawing samples now and then
             shortest *= 3
         if (self.stall and not self.stall.over) or stuck - 2 * queued < max(
             shortest, _TIMES_THE_MEAN * usual, _TIMES_THE_LONGEST * self._longest
@@ -59,7 +82,8 @@ class StallWatch:
             return False
         line = next((frame for frame in reversed(frames[-12:]) if is_users(frame.filename)), frames[-1])
         stack = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames[-20:]]
-        self.stall = Stall(steps, place.account.phase, stuck, stack, line.filename, line.lineno)
+        self._stuck_since = self._clock.since
+        self.stall = Stall(steps, region.category.phase, stuck, stack, line.filename, line.lineno)
         return True
 
 

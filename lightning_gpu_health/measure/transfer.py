@@ -5,30 +5,27 @@ from __future__ import annotations
 from torch import Tensor, cuda
 
 from lightning_gpu_health.measure.batch import parts_of
-from lightning_gpu_health.record.environment import Environment
+from lightning_gpu_health.measure.probe import Probe
 
 
-class TransferProbe:
+class TransferProbe(Probe):
     """Looks at the batches of steps 0, 1, 2, 4, 8 and so on: asking whether memory is pinned is a call into CUDA."""
 
-    def __init__(self, environment: Environment) -> None:
-        self._environment = environment
+    name = "transfer"
 
-    @staticmethod
-    def is_due(step: int) -> bool:
-        return step & (step - 1) == 0
-
-    def see_cast(self, loaded: object, cast: object) -> None:
-        """A batch as the loader gave it, and after the precision plugin has converted it."""
-        environment, tensors = self._environment, _tensors(loaded)
+    def see_transfer(self, batch: object, cast: object = None) -> None:
+        step, environment = self.context.record.steps, self.context.record.environment
+        if step & (step - 1):
+            return
+        tensors, transfer = _tensors(batch), environment.transfer
+        if cast is None:
+            transfer.pinned = self._is_pinned(tensors)
+            return
         if any(tensor.is_cuda for tensor in tensors):
             environment.add_gpu_phase("data_wait")
-        environment.transfer.loaded_pinned = self._is_pinned(tensors)
+        transfer.loaded_pinned = self._is_pinned(tensors)
         changed = (after.dtype for before, after in zip(tensors, _tensors(cast)) if before.dtype != after.dtype)
-        environment.transfer.cast_to = next(map(str, changed), None)
-
-    def see_copy(self, batch: object) -> None:
-        self._environment.transfer.pinned = self._is_pinned(_tensors(batch))
+        transfer.cast_to = next(map(str, changed), None)
 
     def _is_pinned(self, tensors: list[Tensor]) -> bool | None:
         """Whether most of the bytes are."""

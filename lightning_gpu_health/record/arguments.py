@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from difflib import get_close_matches
 from numbers import Real
 from typing import Any
-
-from lightning_gpu_health.record.finding import CODES
 
 
 def fraction(name: str, value: Any) -> float | None:
@@ -42,16 +38,3 @@ def path(name: str, value: object) -> str | None:
     if not text:
         raise ValueError(f"{name} must be a path, not an empty string")
     return text
-
-
-def codes(name: str, value: object) -> tuple[str, ...]:
-    """One finding code, or several."""
-    if not isinstance(value, Iterable):
-        raise TypeError(f"{name} must be a list of finding codes, not {value!r}")
-    given = (value,) if isinstance(value, str) else tuple(value)
-    for code in given:
-        if code not in CODES:
-            close = get_close_matches(str(code), CODES, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the codes are {', '.join(CODES)}"
-            raise ValueError(f"{name}: unknown finding code {code!r}; {hint}")
-    return given

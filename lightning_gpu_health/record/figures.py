@@ -5,6 +5,7 @@ from __future__ import annotations
 from statistics import fmean
 from typing import Callable, Iterable, Sequence
 
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.report import BusySource, Rank, Readings
 from lightning_gpu_health.record.window import Window
@@ -37,19 +38,19 @@ _MAY_QUEUE_WORK = ("step", "callbacks", "other")
 
 def driver_busy(window: Window, environment: Environment) -> float | None:
     """The driver's mean reading, if it watched enough of the window to speak for it."""
-    watched = window.weight("driver_busy")
+    watched = window.weight(keys.DRIVER_BUSY)
     if watched < window.wall / 2 or (environment.driver == "nvml" and watched < _NVML_PERIOD):
         return None
-    return window.mean("driver_busy")
+    return window.mean(keys.DRIVER_BUSY)
 
 
 def working_share(window: Window, environment: Environment) -> float:
     """The share of the window in which the device can have worked. Waiting for other ranks is no work."""
     if environment.device_clock:
         idle = sum(_idle_seconds(window, phase) for phase in window.seconds if proves_idle(phase, environment))
-        working = window.wall - idle - sum(window.named("peer_wait").values())
+        working = window.wall - idle - sum(window.named(keys.PEER_WAIT).values())
     else:
-        working = window.phase("step") + window.total("validation_step") - window.total("peer_wait:step")
+        working = window.phase("step") + window.total(keys.VALIDATION_STEP) - window.total(keys.PEER_WAIT.of("step"))
     return min(1.0, max(0.0, working / window.wall))
 
 
@@ -61,14 +62,14 @@ def proves_idle(phase: str, environment: Environment) -> bool:
 
 
 def _idle_seconds(window: Window, phase: str) -> float:
-    return window.total("validation_wait") if phase == "validation" else window.phase(phase)
+    return window.total(keys.VALIDATION_WAIT) if phase == "validation" else window.phase(phase)
 
 
 def unexplained_busy(window: Window, environment: Environment, reading: float | None) -> bool:
     """Whether the driver reads clearly more than this process can have worked. NCCL's waiting reads as work."""
     if reading is None or not environment.device_clock or window.wall <= 0:
         return False
-    waiting = sum(window.named("peer_wait").values()) / window.wall
+    waiting = sum(window.named(keys.PEER_WAIT).values()) / window.wall
     return reading > working_share(window, environment) + waiting + _READING_ERROR
 
 
@@ -87,42 +88,42 @@ def readings(window: Window, environment: Environment, driver_reading: float | N
     wall = window.wall
     if not window.steps or wall <= 0:
         return Readings()
-    counted = window.weight("samples") >= window.steps
+    counted = window.weight(keys.SAMPLES) >= window.steps
     return Readings(
         busy_fraction=busy(window, environment, driver_reading)[0],
         data_wait_fraction=min(1.0, window.phase("data_wait") / wall) if environment.exact_phases else None,
         steps_per_second=window.steps / wall,
-        samples_per_second=window.total("samples") / wall if counted else None,
+        samples_per_second=window.total(keys.SAMPLES) / wall if counted else None,
     )
 
 
 def metrics(window: Window, environment: Environment, latest: Window) -> dict[str, float]:
     """One logged point. `latest` stands in for the sampled signals where the window was too short to get any."""
-    polled = window if window.weight("driver_busy") else latest
-    sampled = window if window.weight("cpu_fraction") else latest
-    whole = readings(window, environment, polled.mean("driver_busy"))
+    polled = window if window.weight(keys.DRIVER_BUSY) else latest
+    sampled = window if window.weight(keys.CPU_FRACTION) else latest
+    whole = readings(window, environment, polled.mean(keys.DRIVER_BUSY))
     values = {
         "busy_fraction": whole.busy_fraction,
-        "busy_fraction_min": polled.lows.get("driver_busy"),
+        "busy_fraction_min": polled.lows.get(keys.DRIVER_BUSY),
         "samples_per_second": whole.samples_per_second,
-        "retained_graphs": window.peaks.get("retained_graphs"),
-        "num_workers": window.peaks.get("workers"),
-        "cpu_fraction": sampled.mean("cpu_fraction"),
-        "host_memory_mb": sampled.peaks.get("host_memory_mb"),
-        "gpu_memory_mb": polled.peaks.get("gpu_memory_mb", window.peaks.get("torch_memory_mb")),
-        "gpu_power_w": polled.mean("gpu_power_w"),
-        "gpu_clock_mhz": polled.mean("gpu_clock_mhz"),
+        "retained_graphs": window.peaks.get(keys.RETAINED_GRAPHS),
+        "num_workers": window.peaks.get(keys.WORKERS),
+        "cpu_fraction": sampled.mean(keys.CPU_FRACTION),
+        "host_memory_mb": sampled.peaks.get(keys.HOST_MEMORY_MB),
+        "gpu_memory_mb": polled.peaks.get(keys.GPU_MEMORY_MB, window.peaks.get(keys.TORCH_MEMORY_MB)),
+        "gpu_power_w": polled.mean(keys.GPU_POWER_W),
+        "gpu_clock_mhz": polled.mean(keys.GPU_CLOCK_MHZ),
     }
     if window.steps:
         values["step_ms"] = 1000 * window.phase("step") / window.steps
-    timed = window.steps - window.total("unmeasured_steps")
+    timed = window.steps - window.total(keys.UNMEASURED_STEPS)
     if timed > 0 and environment.exact_phases:
         wait, copy = window.phase("data_wait"), window.phase("h2d_copy")
         values.update(
             input_wait_ms=1000 * (wait + copy) / timed,
             data_wait_ms=1000 * wait / timed,
             h2d_copy_ms=1000 * copy / timed,
-            input_wait_max_ms=1000 * window.peaks.get("input_wait", 0.0),
+            input_wait_max_ms=1000 * window.peaks.get(keys.INPUT_WAIT, 0.0),
             data_wait_fraction=whole.data_wait_fraction,
             outside_step_ms=1000 * max(0.0, window.wall - wait - copy - window.phase("step")) / timed,
         )

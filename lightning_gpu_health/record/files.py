@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import textwrap
 import uuid
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -53,11 +52,8 @@ def load_baseline(path: str | os.PathLike[str]) -> baseline.Baseline:
 
 
 def report_json(saved: report.Report) -> str:
-    """Indented for people, but for the two long parts that are internal: indenting them takes ten times as long."""
-    parts = [
-        f'"{key}": {to_json(value, None if key in ("ranks", "timeline") else 2)}' for key, value in vars(saved).items()
-    ]
-    return "{\n" + textwrap.indent(",\n".join(parts), "  ") + "\n}\n"
+    """Indenting takes ten times as long, so only the final report gets it."""
+    return to_json(saved, None if saved.status == "running" else 1) + "\n"
 
 
 def write_whole(path: str, text: str) -> None:

@@ -7,31 +7,6 @@ from typing import Any, Dict, Literal, Optional
 
 Severity = Literal["warning", "note"]
 
-LEAK_CODES = ("graph_leak", "tensor_growth")
-CODES = (
-    "input_bound",
-    "prefetch_draining",
-    "slowdown",
-    "epoch_start_stall",
-    "h2d_bound",
-    "slow_logger",
-    "slow_callback",
-    "slow_hook",
-    "slow_checkpoint",
-    "slow_validation",
-    "slow_loop",
-    *LEAK_CODES,
-    "gc_pauses",
-    "anomaly_mode",
-    "cpu_oversubscribed",
-    "too_many_workers",
-    "gpu_unused",
-    "gpu_throttled",
-    "idle_in_step",
-    "straggler",
-    "stall",
-)
-
 
 @dataclass(frozen=True)
 class Finding:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import os
+import json
 import re
-import sys
 from contextlib import ExitStack, suppress
+from typing import Any
 
+from filelock import FileLock
 from fsspec.core import url_to_fs
 
 from lightning_gpu_health.record.files import REPORT_NAME, is_local, rename, write_whole
 
-_RUN_ID = re.compile(rb'"run_id": "([\w-]{1,64})"')
+LOCK_NAME = ".report.lock"
+LOCK_PATIENCE = 3.0  # seconds
 
 
 class ReportFolder:
@@ -19,38 +21,32 @@ class ReportFolder:
 
     def __init__(self, location: str, run_id: str) -> None:
         self.location = location.rstrip("/") or "/"
+        self.report_path = f"{self.location}/{REPORT_NAME}"
         self._run_id = run_id
 
-    @property
-    def report_path(self) -> str:
-        return f"{self.location}/{REPORT_NAME}"
-
-    def save(self, report_json: str, page: str | None = None) -> None:
+    def save(self, suffix: str, text: str) -> None:
         filesystem, root = url_to_fs(self.location)
         filesystem.makedirs(root, exist_ok=True)
         with ExitStack() as stack:
-            if is_local(filesystem):
-                _lock(root, stack)
-            if filesystem.exists(f"{root}/{REPORT_NAME}"):
-                match = _RUN_ID.search(filesystem.cat_file(f"{root}/{REPORT_NAME}"))
-                owner = match[1].decode() if match else f"before-{self._run_id}"
-                for suffix in ("json", "html") if owner != self._run_id else ():
-                    with suppress(FileNotFoundError):
-                        rename(filesystem, f"{root}/report.{suffix}", f"{root}/report-{owner}.{suffix}")
-            write_whole(self.report_path, report_json)
-            if page is not None:
-                write_whole(f"{self.location}/report.html", page)
+            with suppress(NotImplementedError):  # a file system without locks
+                stack.enter_context(
+                    FileLock(f"{root}/{LOCK_NAME}", LOCK_PATIENCE) if is_local(filesystem) else ExitStack()
+                )
+            owner = self._owner(filesystem, f"{root}/{REPORT_NAME}")
+            if suffix != "json" and owner != self._run_id:  # another run has saved since ours did
+                write_whole(f"{self.location}/report-{self._run_id}.{suffix}", text)
+                return
+            for kept in ("json", "html") if owner != self._run_id else ():
+                with suppress(FileNotFoundError):
+                    rename(filesystem, f"{root}/report.{kept}", f"{root}/report-{owner}.{kept}")
+            write_whole(f"{self.location}/report.{suffix}", text)
             with suppress(FileNotFoundError):
-                filesystem.rm_file(f"{root}/report-{self._run_id}.json")
+                filesystem.rm_file(f"{root}/report-{self._run_id}.{suffix}")
 
-
-def _lock(folder: str, stack: ExitStack) -> None:
-    """Keep other runs out until the stack closes, where the file system can."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a worker forked meanwhile shares the lock
+    def _owner(self, filesystem: Any, path: str) -> str:
+        """The id of the run whose report lies there. It becomes part of a file's name, so it must be a plain word."""
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+            run_id: str = json.loads(filesystem.cat_file(path))["environment"]["run_id"]
+            if re.fullmatch(r"[\w-]{1,64}", run_id):
+                return run_id
+        return f"before-{self._run_id}"

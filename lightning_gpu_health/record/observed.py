@@ -70,7 +70,9 @@ class Record:
     out_of_memory: bool = False
     stall: Stall | None = None
     probes: dict[str, Probe] = field(default_factory=dict)
-    laps: dict[str, list[float]] = field(default_factory=dict)
+    step_samples: dict[str, list[float]] = field(default_factory=dict)
+
+    first_seen: dict[str, int] = field(default_factory=dict)  # the step at which each finding was first made
 
     @property
     def has_more_epochs(self) -> bool:
@@ -78,12 +80,12 @@ class Record:
         return self.planned_steps is None or self.epoch_steps is None or self.planned_steps > self.epoch_steps
 
 
-LAP_PHASES = ("data_wait", "h2d_copy", "step", "logging", "callbacks", "other")
+SAMPLED_PHASES = ("data_wait", "h2d_copy", "step", "logging", "callbacks", "other")
 
 
 @dataclass(frozen=True)
-class Post:
-    """What a rank tells rank 0. `laps` holds its own milliseconds in `LAP_PHASES`, for a sample of steps."""
+class RankSummary:
+    """What a rank tells rank 0. `step_samples` holds its own milliseconds in `SAMPLED_PHASES`, by step."""
 
     row: Rank
     seconds: Dict[str, float]
@@ -91,4 +93,5 @@ class Post:
     findings: List[Finding]
     failed_probes: Dict[str, Probe]
     recommended_workers: Optional[int]
-    laps: Dict[str, List[float]]
+    step_samples: Dict[str, List[float]]
+    first_seen: Dict[str, int] = field(default_factory=dict)

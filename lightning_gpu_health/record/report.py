@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Dict, List, Literal, Optional
 
 from lightning_gpu_health.record.environment import Environment
@@ -13,6 +12,7 @@ from lightning_gpu_health.record.timeline import Timeline
 
 FORMAT = 1
 ENOUGH_STEPS = 50  # fewer are too few to judge speed by
+FIRST_REVIEW_STEP = 90  # and before this, to warn of it during training
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 BusySource = Literal["nvml", "jetson", "cuda_events", "host"]
@@ -113,11 +113,8 @@ class Report:
     environment: Environment = field(repr=False)
     ranks: List[Rank] = field(repr=False)
     timeline: Timeline = field(repr=False)
+    ended_at: Optional[str] = None  # in ISO 8601; None while it runs
 
     @property
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_warning]
-
-    def _repr_html_(self) -> str:
-        # Notebooks call this by name. Rendering sits above this layer, so it is looked up only then.
-        return str(import_module("lightning_gpu_health.render.html").framed(self))

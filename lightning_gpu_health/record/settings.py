@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.record.window import merge
 
 
 def of(report: Report) -> dict[str, object]:
     environment, steady = report.environment, merge(report.timeline.steady)
-    batch, clock = steady.mean("samples"), steady.mean("gpu_clock_mhz")
+    batch, clock = steady.mean(keys.SAMPLES), steady.mean(keys.GPU_CLOCK_MHZ)
     return {
         "batch size": batch and round(batch),
         "num_workers": report.workers.final,

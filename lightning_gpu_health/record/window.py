@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Dict, Iterable, Sequence
 
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.keys import Key
+
 PHASES = ("data_wait", "h2d_copy", "step", "logging", "callbacks", "checkpoint", "validation", "epoch_start", "other")
 
 
 @dataclass
 class Window:
-    """docs/report.md explains the keys of `sums`. What was not measured has no key."""
+    """keys.py declares the signals in `sums`, `peaks` and `lows`. What was not measured has no key."""
 
     first_step: int = 0
     steps: int = 0
@@ -30,31 +33,38 @@ class Window:
     def phase(self, name: str) -> float:
         return self.seconds.get(name, 0.0)
 
-    def total(self, name: str) -> float:
-        return self.sums.get(name, 0.0)
+    def total(self, key: Key) -> float:
+        return self.sums.get(key, 0.0)
 
     def recurring(self, phase: str) -> float:
         """A phase's seconds, without those spent between epochs, validating or saving."""
-        return max(0.0, self.phase(phase) - self.total(f"periodic:{phase}"))
+        return max(0.0, self.phase(phase) - self.total(keys.PERIODIC.of(phase)))
 
-    def mean(self, name: str) -> float | None:
-        weight = self.weight(name)
-        return self.total(name) / weight if weight > 0 else None
+    def mean(self, key: Key) -> float | None:
+        weight = self.weight(key)
+        return self.total(key) / weight if weight > 0 else None
 
-    def weight(self, name: str) -> float:
-        return self.total(f"{name}/weight")
+    def weight(self, key: Key) -> float:
+        return self.sums.get(f"{key}/weight", 0.0)
 
-    def named(self, kind: str) -> dict[str, float]:
-        """The sums called ``kind:name``, by name."""
-        prefix = f"{kind}:"
+    def named(self, family: Key) -> dict[str, float]:
+        """The sums of a family, by their part."""
+        prefix = f"{family}:"
         return {key[len(prefix) :]: value for key, value in self.sums.items() if key.startswith(prefix)}
 
-    def add(self, name: str, value: float) -> None:
-        self.sums[name] = self.sums.get(name, 0.0) + value
-
-    def add_reading(self, name: str, value: float, weight: float = 1.0) -> None:
-        self.add(name, value * weight)
-        self.add(f"{name}/weight", weight)
+    def add(self, key: Key, value: float | None, weight: float = 1.0) -> None:
+        """Add a reading in the way that its key merges. None is no reading."""
+        if value is None:
+            return
+        name, value = str(key), max(0.0, value)  # the difference of two clocks can fall just below 0
+        if key.merge == "sum":
+            self.sums[name] = self.total(key) + value
+        if key.merge in ("mean", "mean and low"):
+            self.sums[name], self.sums[f"{name}/weight"] = self.total(key) + value * weight, self.weight(key) + weight
+        if key.merge in ("peak", "range"):
+            self.peaks[name] = max(value, self.peaks.get(name, value))
+        if key.merge in ("range", "mean and low"):
+            self.lows[name] = min(value, self.lows.get(name, value))
 
     def absorb(self, other: Window) -> None:
         """Add a later window to this one."""

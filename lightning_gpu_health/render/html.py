@@ -37,7 +37,13 @@ def page(report: Report) -> str:
     )
 
 
-def framed(report: Report) -> str:
-    """For a notebook, whose styles the page's must not touch."""
-    style = "width:100%;height:720px;border:0"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page(report))}"></iframe>'
+class NotebookReport(Report):
+    """A report that shows as its page in a notebook; in a frame, so that their styles stay apart."""
+
+    @classmethod
+    def of(cls, report: Report) -> Report:
+        return cls(**vars(report))
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:720px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page(self))}"></iframe>'

@@ -71,6 +71,17 @@ def headline(report: Report) -> str:
     return f"{verdict(report)}{state}. {busy(report)}, {length}{ranks}."
 
 
+def which_run(report: Report) -> str:
+    when = (
+        f"ended {report.ended_at}"
+        if report.ended_at
+        else "not ended"
+        if report.status == "running"
+        else "end not recorded"
+    )
+    return as_text(f"run {report.environment.run_id}, {when}")
+
+
 def shares(report: Report) -> list[tuple[str, float]]:
     """Phases by their share of wall time, the largest first."""
     wall = sum(report.seconds.values())

@@ -43,18 +43,18 @@ def broken(*args, **kwargs):
         "callbacks.run.open_device",
         "measure.batch.measure_batch",
         "callbacks.internals.default_report_dir",
-        "callbacks.brackets.Brackets._place_for",
+        "callbacks.brackets.Brackets._new_region",
         "measure.host.HostProbe.__init__",
         "measure.host.HostProbe.sample",
         "measure.collector.CollectorProbe.__init__",
-        "measure.loader.LoaderProbe.describe",
-        "measure.loader.LoaderProbe.queue_depth",
+        "measure.loader.TrainingLoaders.describe",
+        "measure.loader.TrainingLoaders.queue_depth",
         "measure.stall.StallWatch.look",
         "measure.machine.worker_limit",
         "leaks.census.Census.__init__",
         "leaks.sentinel.Sentinel.mark",
         "loaders.tuner.Tuner.end_step",
-        "loaders.slot.Slot.attach",
+        "loaders.tuned_loader.TunedLoader.attach",
         "render.html.page",
         "render.terminal.show",
     ],
@@ -76,8 +76,8 @@ def test_each_probe_in_turn(monkeypatch, target):
     [
         "callbacks.describe.environment",
         "callbacks.internals.Loop.check",
-        "measure.ledger.Ledger.cut",
-        "monitor.summarise",
+        "measure.window_builder.WindowBuilder.cut",
+        "session.summarise",
     ],
 )
 def test_a_fault_in_the_core_does_not_end_training(monkeypatch, target):
@@ -87,7 +87,7 @@ def test_a_fault_in_the_core_does_not_end_training(monkeypatch, target):
 
 
 def test_a_gate_does_not_pass_a_run_that_could_not_be_measured(monkeypatch):
-    monkeypatch.setattr("lightning_gpu_health.monitor.summarise", broken)
+    monkeypatch.setattr("lightning_gpu_health.session.summarise", broken)
     with pytest.raises(GateFailed, match="could not be measured"):
         fit(Model(), loader(60), health=GpuHealth(gate=Gate(min_busy_fraction=0.0)))
 
@@ -156,7 +156,7 @@ def test_without_what_only_linux_has(monkeypatch, platform):
         def __getattr__(self, name):
             return platform if name == "platform" else getattr(sys, name)
 
-    for module in ("measure.host", "loaders.safety", "record.folder"):
+    for module in ("measure.host", "loaders.safety"):
         monkeypatch.setattr(f"lightning_gpu_health.{module}.sys", OtherSystem())
     monkeypatch.delattr("os.sched_getaffinity")
     for module in ("resource", "fcntl") if platform == "win32" else ():

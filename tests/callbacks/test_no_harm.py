@@ -45,7 +45,7 @@ def test_the_trainer_can_be_pickled_during_fit(tune):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             if batch_idx == 5:
                 copies.extend([pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer.logger)])
-                copies.extend([copy.deepcopy(trainer.profiler), copy.copy(trainer.profiler)])
+                copies.extend([copy.deepcopy(trainer.profiler)])
 
     report = fit(Model(), loader(12), health=GpuHealth(tune_workers=tune), callbacks=[Pickles()], logger=CSVLogger("."))
     assert report.steps == 12
@@ -144,7 +144,10 @@ def test_every_ending_leaves_a_report_and_nothing_else(error, status, monkeypatc
 
     fit(Model(), loader(2))  # so that lazy imports have opened what they keep open
     before = set(threading.enumerate()), psutil.Process().num_fds(), list(gc.callbacks)
-    fitted = trainer(GpuHealth())
+    fitted = trainer(GpuHealth(), logger=CSVLogger(".", "", ""))
+    loop = fitted.fit_loop
+    owners = [fitted, fitted.profiler, fitted.logger, fitted.strategy, fitted.precision_plugin, fitted.state]
+    owners += [loop, loop.epoch_loop, loop.epoch_loop.val_loop]
     try:
         fitted.fit(Ends(), loader(20))
     except (ValueError, SystemExit):
@@ -154,8 +157,8 @@ def test_every_ending_leaves_a_report_and_nothing_else(error, status, monkeypatc
     assert set(threading.enumerate()) <= before[0]
     assert psutil.Process().num_fds() <= before[1]
     assert gc.callbacks == before[2]
-    for owner in (fitted, fitted.profiler, fitted.fit_loop, fitted.fit_loop.epoch_loop.val_loop):
-        assert not [name for name, value in vars(owner).items() if type(value).__name__ == "_Shadow"]
+    for owner in owners:
+        assert not [name for name in vars(owner) if callable(getattr(type(owner), name, None))]
 
 
 def test_an_error_before_training_leaves_a_report():

@@ -14,7 +14,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpu_health import Gate, GateFailed, GpuHealth
-from lightning_gpu_health.callbacks import verdict
+from lightning_gpu_health.callbacks import gating
 from lightning_gpu_health.measure import batch as batches
 from lightning_gpu_health.measure import exchange
 from tests.support.training import Logs, trainer
@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--bare", action="store_true")
     args = parser.parse_args()
     if "deaf" in args.plant:
-        verdict.WAIT_FOR_FIGURES, verdict.WAIT_FOR_VERDICT = 1.0, 4.0
+        gating.WAIT_FOR_FIGURES, gating.WAIT_FOR_RESULT = 1.0, 4.0
     gate = None if args.min_busy is None else Gate(min_busy_fraction=args.min_busy)
     health = GpuHealth(gate=gate, tune_workers=args.tune)
     settings = {"strategy": args.strategy, "devices": args.devices, "num_nodes": args.nodes, "log_every_n_steps": 15}

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from lightning_gpu_health.guard import Guard
-from lightning_gpu_health.measure.batch import BatchMeter
+from lightning_gpu_health.measure.batch import measure_batch
 
 pytestmark = pytest.mark.smoke
 
@@ -11,5 +10,4 @@ pytestmark = pytest.mark.smoke
 @pytest.mark.parametrize("wrap", [lambda part: part, lambda part: [part]])
 def test_a_nested_tensor_is_counted_between_plain_ones(wrap):
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(5), torch.ones(1)])
-    meter = BatchMeter(Guard())
-    assert [meter.measure(wrap(part))[0] for part in (torch.ones(4, 2), nested, torch.ones(4, 2))] == [4, 3, 4]
+    assert [measure_batch(wrap(part))[0] for part in (torch.ones(4, 2), nested, torch.ones(4, 2))] == [4, 3, 4]

@@ -1,7 +1,9 @@
 import gc
+from types import SimpleNamespace
 
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.collector import CollectorProbe
+from lightning_gpu_health.record.window import Window
 
 
 def test_a_collection_is_charged_to_the_phase_that_it_interrupted(clock):
@@ -10,12 +12,13 @@ def test_a_collection_is_charged_to_the_phase_that_it_interrupted(clock):
     class Garbage:
         def __del__(self):
             clock.sleep(0.25)
-            phases.Place(phase_clock, phases.FETCH, "closed").enter()
+            phases.Region(phase_clock, phases.FETCH, "closed").enter()
 
-    phases.Place(phase_clock, phases.STEP, "step").enter()
-    probe, garbage = CollectorProbe(phase_clock), Garbage()
+    phases.Region(phase_clock, phases.STEP, "step").enter()
+    probe, garbage = CollectorProbe(SimpleNamespace(clock=phase_clock)), Garbage()
     garbage.cycle = garbage
     del garbage
     gc.collect()
-    probe.close()
-    assert {name: seconds for name, seconds in probe.take().items() if seconds} == {"gc:step": 0.25}
+    probe.stop()
+    probe.fill(window := Window())
+    assert {name: seconds for name, seconds in window.sums.items() if seconds} == {"gc:step": 0.25}

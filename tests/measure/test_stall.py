@@ -4,7 +4,7 @@ from lightning_gpu_health.measure.stall import StallWatch
 
 def test_a_hang_is_found_after_a_pause_that_ended(clock):
     phase_clock = phases.PhaseClock(clock.now)
-    phases.Place(phase_clock, phases.FETCH, "closed").enter()
+    phases.Region(phase_clock, phases.FETCH, "closed").enter()
     watch, found = StallWatch(phase_clock), []
     for step in range(100):
         for _ in range({30: 8, 40: 30, 80: 3600}.get(step, 0)):
@@ -15,3 +15,17 @@ def test_a_hang_is_found_after_a_pause_that_ended(clock):
         watch.look(step + 1)
     assert found == [40, 80]
     assert (watch.stall.step, watch.stall.over) == (80, True)
+
+
+def test_a_stall_is_over_when_the_run_moves_on_without_ending_a_step(clock):
+    phase_clock = phases.PhaseClock(clock.now)
+    phases.Region(phase_clock, phases.FETCH, "closed").enter()
+    watch = StallWatch(phase_clock)
+    for step in range(30):
+        clock.sleep(0.01)
+        watch.look(step)
+    clock.sleep(60)
+    assert watch.look(29)
+    phases.Region(phase_clock, phases.VALIDATION, "validation").enter()
+    assert not watch.look(29)
+    assert watch.stall.over

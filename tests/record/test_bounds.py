@@ -2,22 +2,22 @@
 
 import gc
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpu_health.guard import Guard
-from lightning_gpu_health.leaks.detector import LeakDetector
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.gpu.device import Device
-from lightning_gpu_health.measure.loader import LoaderProbe
-from lightning_gpu_health.monitor import Monitor
+from lightning_gpu_health.measure.loader import TrainingLoaders
+from lightning_gpu_health.measure.probe import Context, Step
 from lightning_gpu_health.record.files import report_json
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.timeline import WARMUP_STEPS, Timeline
 from lightning_gpu_health.record.window import Window
 from lightning_gpu_health.render.html import page
+from lightning_gpu_health.session import Session
 from tests.support.clock import FakeClock
 
 
@@ -33,23 +33,20 @@ def bytes_held_by(root):
 
 
 def test_a_million_steps():
-    clock = FakeClock()
-    leaks = LeakDetector(list, lambda on_gpu: None)
-    monitor = Monitor(Record(), Guard(), clock.now, Device(), LoaderProbe(list, list), leaks)
-    fetch, step = (
-        phases.Place(monitor.clock, account, "closed", monitor.clock.root) for account in (phases.FETCH, phases.STEP)
-    )
+    clock, record, session = FakeClock(), Record(), Session()
+    loop = SimpleNamespace(iterators=list, holders=list, trainable_parameters=int)
+    phase_clock = phases.PhaseClock(clock.now)
+    session.start(Context(record, phase_clock, Device(), loop, TrainingLoaders(loop, record), True), [], [])
+    fetch, step = (phases.Region(phase_clock, one, "closed", phase_clock.root) for one in (phases.FETCH, phases.STEP))
     for index in range(10**6):
         with fetch:
             clock.sleep(0.0001)
         with step:
             clock.sleep(0.001 + index % 97 / 1e5)
-        if monitor.end_step(32, 32, 0):
-            monitor.review()
-    monitor.wind_down("finished")
-    monitor.stop(0)
-    report = monitor.report()
-    sizes = bytes_held_by(monitor), len(report_json(report)), len(page(report))
+        session.end_step(Step(None, 0), None)
+    session.stop("finished", None)
+    report, _ = session.conclude(0, id)
+    sizes = bytes_held_by(session), len(report_json(report)), len(page(report))
     print(f"bytes held, of report.json and of report.html at a million steps: {sizes}")
     assert sizes[0] < 5e6
     assert max(sizes[1:]) < 1e6

@@ -1,11 +1,11 @@
-"""Runs made of numbers alone, fed through the real ledger and timeline, for simulations and for rendering."""
+"""Runs made of numbers alone, fed through the real builder and timeline, for simulations and for rendering."""
 
 import math
 from collections import defaultdict
 
 from lightning_gpu_health.judge.assemble import assemble, summarise
-from lightning_gpu_health.measure.ledger import Ledger
-from lightning_gpu_health.measure.phases import account
+from lightning_gpu_health.measure.phases import category
+from lightning_gpu_health.measure.window_builder import WindowBuilder
 from lightning_gpu_health.record.environment import Environment, Loader
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import Probe, Workers
@@ -20,19 +20,19 @@ def record_of(steps, plan, workers=0, signals=None, **environment):
         workers=Workers(workers, workers),
         probes={"leaks": Probe("on")},
     )
-    ledger, cut_at = Ledger(defaultdict(float)), record.timeline.room()
+    builder, cut_at = WindowBuilder(defaultdict(float)), record.timeline.room()
     for step in range(steps):
         for phase, seconds in plan(step).items():
-            ledger.spent[account(phase, None, phase in ("validation", "checkpoint", "epoch_start"))] += seconds
-        ledger.end_step(32, 32)
-        if ledger.steps in (cut_at, steps):
-            window = ledger.cut()
+            builder.spent[category(phase, None, phase in ("validation", "checkpoint", "epoch_start"))] += seconds
+        builder.end_step(32, 32)
+        if builder.steps in (cut_at, steps):
+            window = builder.cut()
             window.peaks["workers"] = workers
             if signals:
                 signals(window)
             record.timeline.add(window)
-            cut_at = ledger.steps + record.timeline.room()
-    record.timeline.step_times = {str(bucket): count for bucket, count in ledger.step_times.items()}
+            cut_at = builder.steps + record.timeline.room()
+    record.timeline.step_times = {str(bucket): count for bucket, count in builder.step_times.items()}
     return record
 
 

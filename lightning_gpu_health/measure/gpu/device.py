@@ -13,9 +13,7 @@ from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.device_clock import PROBE, Stream
 from lightning_gpu_health.measure.gpu import cuda
 from lightning_gpu_health.measure.gpu.jetson import Jetson
-from lightning_gpu_health.measure.gpu.other_work import OtherWorkProbe
 from lightning_gpu_health.measure.gpu.source import Driver
-from lightning_gpu_health.record.environment import Environment
 
 
 @dataclass
@@ -26,7 +24,7 @@ class Device:
     driver: Driver = field(default_factory=Driver)
     unused_gpus: int = 0
     integrated: bool = False
-    watch_other_work: Callable[[Environment], OtherWorkProbe | None] = lambda environment: None
+    cuda_device: torch.device | None = None
     reserved_bytes: Callable[[], float | None] = lambda: None
     free_bytes: Callable[[], float | None] = lambda: None
 
@@ -46,7 +44,7 @@ def open_device(device: torch.device, guard: Guard) -> Device:
         # Where memory is shared, CUDA takes the page cache for memory in use.
         free_bytes=machine.free_memory if integrated else partial(cuda.free_bytes, device),
         integrated=integrated,
-        watch_other_work=partial(OtherWorkProbe, device),
+        cuda_device=device,
     )
 
 

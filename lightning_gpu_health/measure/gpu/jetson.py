@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure.gpu.source import Driver, busy_sample
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.window import Window
 
 SYSFS = Path("/sys")
@@ -35,7 +36,7 @@ class Jetson(Driver):
         window = busy_sample(int(per_mille) / 1000, elapsed) if per_mille else Window()
         if self._clock_file is not None:
             with suppress(OSError, ValueError):
-                window.add_reading("gpu_clock_mhz", int(self._clock_file.read_bytes()) / 1e6, elapsed)
+                window.add(keys.GPU_CLOCK_MHZ, int(self._clock_file.read_bytes()) / 1e6, elapsed)
         return window
 
 

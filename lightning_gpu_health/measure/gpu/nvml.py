@@ -9,6 +9,7 @@ import pynvml
 
 from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure.gpu.source import Driver, busy_sample
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.window import Window
 
 # Hardware slowdown, software and hardware thermal limits, and the power brake. A power cap is usual at full load.
@@ -50,28 +51,25 @@ class Nvml(Driver):
         window = busy_sample(busy, elapsed)
         # The first version of this call counts what the driver has reserved for itself as used.
         memory = self._optional("nvmlDeviceGetMemoryInfo", _MEMORY_V2) or self._optional("nvmlDeviceGetMemoryInfo")
-        if memory is not None:
-            window.peaks["gpu_memory_mb"] = memory.used / 1e6
+        window.add(keys.GPU_MEMORY_MB, memory and memory.used / 1e6)
         milliwatts = self._optional("nvmlDeviceGetPowerUsage")
-        if milliwatts is not None:
-            window.add_reading("gpu_power_w", milliwatts / 1000, elapsed)
+        window.add(keys.GPU_POWER_W, milliwatts and milliwatts / 1000, elapsed)
         self._read_clock(window, busy, elapsed)
         if self._samples % _PROCESS_LIST_STRIDE == 0:
             processes = self._optional("nvmlDeviceGetComputeRunningProcesses")
-            window.peaks.update({"gpu_processes": len(processes)} if processes else {})
+            window.add(keys.GPU_PROCESSES, len(processes) if processes else None)
         self._samples += 1
         return window
 
     def _read_clock(self, window: Window, busy: float, elapsed: float) -> None:
         clock = self._optional("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
-        if clock is not None:
-            window.add_reading("gpu_clock_mhz", clock, elapsed)
+        window.add(keys.GPU_CLOCK_MHZ, clock, elapsed)
         reasons = next((found for found in map(self._optional, _REASONS) if found is not None), None)
         if reasons is None:
             return
-        window.add_reading("throttled", bool(reasons & _HELD_DOWN), elapsed)
+        window.add(keys.THROTTLED, bool(reasons & _HELD_DOWN), elapsed)
         if clock is not None and busy:  # an idle card lowers its clock of its own accord
-            window.add_reading("throttled_mhz" if reasons & _HELD_DOWN else "unthrottled_mhz", clock, busy * elapsed)
+            window.add(keys.THROTTLED_MHZ if reasons & _HELD_DOWN else keys.UNTHROTTLED_MHZ, clock, busy * elapsed)
 
     def close(self) -> None:
         with suppress(pynvml.NVMLError):  # start-ups are counted per process, and shared with torch

@@ -15,11 +15,9 @@ from typing import Any
 
 import torch
 
-from lightning_gpu_health.record import figures
-from lightning_gpu_health.record.environment import Environment
+from lightning_gpu_health.measure.probe import Context, Probe, Step
+from lightning_gpu_health.record import figures, keys
 from lightning_gpu_health.record.window import Window
-
-PROBE = "other GPU work"
 
 _FIRST_FETCHES, _MORE_FETCHES = 4, 8
 _FIRST_SEARCH = 0.5  # seconds of readings; each later search waits four times as long
@@ -29,11 +27,16 @@ _CUDA_CALL = re.compile(
 )
 
 
-class OtherWorkProbe:
-    """Fills `gpu_phases` and `other_streams` of the environment. Every call is made on the training thread."""
+class OtherWorkProbe(Probe):
+    """Fills `gpu_phases` and `other_streams` of the environment."""
 
-    def __init__(self, device: torch.device, environment: Environment) -> None:
-        self._device, self._environment = device, environment
+    @classmethod
+    def name_in(cls, context: Context) -> str | None:
+        return "other GPU work" if context.device.cuda_device is not None else None
+
+    def __init__(self, context: Context) -> None:
+        self._device, self._record = context.device.cuda_device, context.record
+        self._environment = context.record.environment
         self._fetches_to_watch = {"data_wait": _FIRST_FETCHES, "validation": _FIRST_FETCHES}
         self._watched: tuple[str, int] | None = None  # the fetch's phase, and the count of allocations before it
         self._profile: cProfile.Profile | None = None
@@ -57,11 +60,14 @@ class OtherWorkProbe:
         if self._watched is None:
             return
         (phase, allocations), self._watched = self._watched, None
-        called = self.stop_watching()
+        called = self._stop_watching()
         if any(map(_CUDA_CALL.search, called)) or self._allocations() > allocations:
             self._environment.add_gpu_phase(phase)
 
-    def stop_watching(self) -> list[str]:
+    def stop(self) -> None:
+        self._stop_watching()
+
+    def _stop_watching(self) -> list[str]:
         """The built-in functions that were called, and the files of the others."""
         profile, self._profile = self._profile, None
         if profile is None:
@@ -69,19 +75,21 @@ class OtherWorkProbe:
         profile.disable()
         return [getattr(entry.code, "co_filename", str(entry.code)) for entry in profile.getstats()]
 
-    def see(self, window: Window) -> None:
+    def fill(self, window: Window) -> None:
         """Search further if the driver reads more than the events allow."""
         readings, environment = self._readings, self._environment
         readings.absorb(window)
-        if environment.other_streams or min(readings.weight("driver_busy"), readings.wall) < self._search_at:
+        if environment.other_streams or self._record.status != "running":
             return
-        if figures.unexplained_busy(readings, environment, readings.mean("driver_busy")):
+        if min(readings.weight(keys.DRIVER_BUSY), readings.wall) < self._search_at:
+            return
+        if figures.unexplained_busy(readings, environment, readings.mean(keys.DRIVER_BUSY)):
             self._search_at *= 4
             self._fetches_to_watch = dict.fromkeys(self._fetches_to_watch, _MORE_FETCHES)
             self._streams = [found for found in gc.get_referrers(torch.cuda.Stream) if type(found) is torch.cuda.Stream]
         self._readings = Window()
 
-    def end_step(self) -> None:
+    def end_step(self, step: Step) -> None:
         """A stream counts once it has been seen at work."""
         if not self._streams or torch.cuda.is_current_stream_capturing():
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.window import Window
 
 
@@ -21,7 +22,6 @@ class Driver:
 
 
 def busy_sample(fraction: float, elapsed: float) -> Window:
-    fraction = min(1.0, max(0.0, fraction))
-    window = Window(lows={"driver_busy": fraction})
-    window.add_reading("driver_busy", fraction, elapsed)
+    window = Window()
+    window.add(keys.DRIVER_BUSY, min(1.0, max(0.0, fraction)), elapsed)
     return window

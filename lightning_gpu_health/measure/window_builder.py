@@ -6,25 +6,26 @@ from collections import Counter, defaultdict
 from typing import Callable
 from zlib import crc32
 
-from lightning_gpu_health.measure.phases import CAST, COPY, FETCH, STEP, Account
-from lightning_gpu_health.record.observed import LAP_PHASES
+from lightning_gpu_health.measure.phases import CAST, COPY, FETCH, STEP, Category
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.observed import SAMPLED_PHASES
 from lightning_gpu_health.record.timeline import WARMUP_STEPS, step_time_bucket
 from lightning_gpu_health.record.window import Window
 
-_MOST_LAPS = 64
+_MOST_SAMPLES = 64
 
 
-class Ledger:
+class WindowBuilder:
     """Reads `spent`, which the host's or the device's clock fills, and is told when each step has ended."""
 
-    def __init__(self, spent: defaultdict[Account, float], laps: Laps | None = None) -> None:
+    def __init__(self, spent: defaultdict[Category, float], step_samples: StepSamples | None = None) -> None:
         self.spent = spent
         self.steps = 0
         self.step_times: Counter[int] = Counter()
-        self.laps = laps
+        self.step_samples = step_samples
         self.full_at = 1  # steps
         self.on_full: Callable[[], object] = lambda: None
-        self._taken: dict[Account, float] = {}
+        self._taken: dict[Category, float] = {}
         self._waited = self._stepped = 0.0
         self._open()
 
@@ -47,8 +48,8 @@ class Ledger:
             self._counted += 1
         self._elements += elements
         self.steps += 1
-        if self.laps is not None:
-            self.laps.end_step(self.steps, spent)
+        if self.step_samples is not None:
+            self.step_samples.end_step(self.steps, spent)
         if self.steps >= self.full_at:
             self.on_full()
 
@@ -64,27 +65,23 @@ class Ledger:
     def cut(self) -> Window:
         """Everything since the last cut."""
         window = Window(self._first_step, self.steps - self._first_step)
-        seconds, sums, taken = window.seconds, window.sums, self._taken
-        for account, total in self.spent.items():
-            new = total - taken.get(account, 0.0)
+        for category, total in self.spent.items():
+            new = total - self._taken.get(category, 0.0)
             if new > 0:
-                seconds[account.phase] = seconds.get(account.phase, 0.0) + new
-                for name in account.sums:
-                    sums[name] = sums.get(name, 0.0) + new
+                window.seconds[category.phase] = window.phase(category.phase) + new
+                for key in category.sums:
+                    window.add(key, new)
         self._taken = dict(self.spent)
         self.step_times.update(map(step_time_bucket, self._step_seconds))
-        if self._counted:
-            sums["samples"], sums["samples/weight"] = self._samples, self._counted
-        if self._unmeasured:
-            sums["unmeasured_steps"] = self._unmeasured
-        if self._elements:
-            sums["elements"] = self._elements
-        window.peaks["input_wait"] = self._longest_wait
+        window.add(keys.SAMPLES, self._samples / self._counted if self._counted else None, self._counted)
+        window.add(keys.UNMEASURED_STEPS, self._unmeasured or None)
+        window.add(keys.ELEMENTS, self._elements or None)
+        window.add(keys.INPUT_WAIT, self._longest_wait)
         self._open()
         return window
 
 
-class Laps:
+class StepSamples:
     """This rank's own time in single steps, to be laid beside other ranks' in the same steps.
 
     Steps are picked by a hash of their number: every rank picks the same ones, and none keeps time with a pattern.
@@ -93,18 +90,18 @@ class Laps:
     def __init__(self) -> None:
         self.kept: dict[int, list[float]] = {}
         self._one_in = 1
-        self._start: dict[Account, float] | None = None
+        self._start: dict[Category, float] | None = None
 
-    def end_step(self, step: int, spent: dict[Account, float]) -> None:
+    def end_step(self, step: int, spent: dict[Category, float]) -> None:
         if self._start is not None and self._picks(step):
-            own = dict.fromkeys(LAP_PHASES, 0.0)
-            for account, total in spent.items():
-                if not account.periodic and not any(name.startswith("peer_wait") for name in account.sums):
-                    own[account.phase] += total - self._start.get(account, 0.0)
+            own = dict.fromkeys(SAMPLED_PHASES, 0.0)
+            for category, total in spent.items():
+                if not category.periodic and not any(key.startswith(keys.PEER_WAIT) for key in category.sums):
+                    own[category.phase] += total - self._start.get(category, 0.0)
             self.kept[step] = [round(1000 * seconds, 2) for seconds in own.values()]
-            if len(self.kept) > _MOST_LAPS:
+            if len(self.kept) > _MOST_SAMPLES:
                 self._one_in *= 2
-                self.kept = {kept: lap for kept, lap in self.kept.items() if self._picks(kept)}
+                self.kept = {kept: sample for kept, sample in self.kept.items() if self._picks(kept)}
         self._start = dict(spent) if step >= WARMUP_STEPS and self._picks(step + 1) else None
 
     def _picks(self, step: int) -> bool:

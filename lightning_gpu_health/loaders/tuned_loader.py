@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Protocol
+from typing import Any, Callable
 
 from lightning_gpu_health.loaders import safety
 from lightning_gpu_health.loaders.checks import Checks
 from lightning_gpu_health.loaders.handover import SLOW_FETCH, Feed, Order
 from lightning_gpu_health.loaders.pool import Pool
+from lightning_gpu_health.measure.probe import Loop
 from lightning_gpu_health.record.observed import Record
 
 _UNKNOWN_BATCHES = 10**6
-
-
-class Progress(Protocol):
-    def batches_left(self) -> int | None: ...
-
-    def is_last_step(self) -> bool: ...
 
 
 @dataclass
@@ -30,10 +25,8 @@ class Epoch:
     ours: int = 0  # batches after which our workers were running
 
 
-class Slot:
-    def __init__(
-        self, progress: Progress, record: Record, now: Callable[[], float], patience: Callable[[], float]
-    ) -> None:
+class TunedLoader:
+    def __init__(self, progress: Loop, record: Record, now: Callable[[], float], patience: Callable[[], float]) -> None:
         self.feed: Feed | None = None
         self.checks: Checks | None = None
         self.workers: int | None = None  # None while it has the user's number

@@ -1,76 +1,78 @@
-"""Applies the gate as fit() ends, gives every rank the same verdict, and raises once nothing can be lost by it."""
+"""Applies the gates as fit() ends, gives every rank the same result, and raises once nothing can be lost by it."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import click
 
 from lightning_gpu_health.callbacks import internals
-from lightning_gpu_health.callbacks.shadows import Shadows
-from lightning_gpu_health.guard import Guard
 from lightning_gpu_health.judge.checks import apply_gate
 from lightning_gpu_health.judge.gate import Gate, GateFailed
 from lightning_gpu_health.measure.exchange import Exchange
+from lightning_gpu_health.patches import Patches
 from lightning_gpu_health.record.files import load_baseline
 from lightning_gpu_health.record.report import Check, GateResult, Report
 from lightning_gpu_health.render import terminal
 
-# Seconds. Rank 0 waits for the others' figures, and they wait a little longer, for its verdict.
+# Seconds. Rank 0 waits for the others' figures, and they wait a little longer, for its result.
 WAIT_FOR_FIGURES = 20.0
-WAIT_FOR_VERDICT = 29.0
+WAIT_FOR_RESULT = 29.0
 _WAIT_TO_BE_HEARD = 5.0
 
 
-class Verdict:
-    def __init__(self, trainer: Any, gate: Gate, guard: Guard) -> None:
+class Gates:
+    def __init__(self, trainer: Any, gates: Sequence[Gate]) -> None:
         """A baseline that cannot be read is the user's error, and is raised now, before training."""
-        self.then: Callable[[], None] = lambda: None
-        self._trainer, self._gate, self._guard = trainer, gate, guard
-        self._is_first = trainer.global_rank == 0
-        self._baseline = load_baseline(gate.baseline) if gate.baseline else None
+        self.then: Callable[[], None] | None = None  # called once the result is in
+        self._trainer, self._is_first = trainer, trainer.global_rank == 0
+        self._gates = [(gate, load_baseline(gate.baseline) if gate.baseline else None) for gate in gates]
         self._result = _undecided("the run could not be measured; see the warning above")
-        self._shadows = Shadows()
+        self._stop_waiting: Callable[[], None] = lambda: None
         self._exchange: Exchange | None = None
 
-    def decide(self, report: Report, exchange: Exchange | None) -> None:
+    def decide(self, exchange: Exchange | None, report: Report) -> None:
+        """Of several results, one that its gate rejects counts; else one that passed."""
         if self._is_first:
-            self._result = self._guard.call("the gate", apply_gate, self._gate, report, self._baseline) or self._result
+            results = [(gate, apply_gate(gate, report, baseline)) for gate, baseline in self._gates]
+            gate, self._result = max(
+                results, key=lambda pair: (pair[0].rejects(pair[1]), pair[1].verdict != "inconclusive")
+            )
             report.gate = self._result
-            if exchange is not None and not self._gate.rejects(self._result):
-                exchange.send_verdict(self._result)
+            if exchange is not None and not gate.rejects(self._result):
+                exchange.send_result(self._result)
 
     def enforce_at_the_end(self, report: Report | None, path: str | None, exchange: Exchange | None) -> None:
-        """`describe` is the last call of fit(): every hook has run, and the loggers are finalised as a success."""
+        """By then every hook has run, and the loggers are finalised as a success."""
         self._exchange = exchange
-        self._shadows.put(self._trainer.profiler, "describe", self._after_fit, report, path)
+        self._stop_waiting = internals.when_finished(self._trainer, lambda: self._enforce(report, path))
 
     def cancel(self) -> None:
-        self._shadows.remove()
+        self._stop_waiting()
         if self._exchange is not None:
             self._exchange.close()
 
-    def _after_fit(self, report: Report | None, path: str | None, describe: Callable[[], None]) -> None:
-        describe()
+    def _enforce(self, report: Report | None, path: str | None) -> None:
         if not self._is_first:
-            heard = self._exchange.hear(WAIT_FOR_VERDICT) if self._exchange else None
+            heard = self._exchange.hear(WAIT_FOR_RESULT) if self._exchange else None
             self._result = heard or _undecided("rank 0 gave no verdict in time; see its log")
         elif self._exchange is not None:
             # A failure goes out only now: the first rank to raise has the launcher kill the rest, uploads and all.
-            self._exchange.send_verdict(self._result)
+            self._exchange.send_result(self._result)
             self._exchange.wait_to_be_heard(_WAIT_TO_BE_HEARD)
         self.cancel()
-        self.then()
+        if self.then is not None:
+            self.then()
         if report is not None:
             report.gate = self._result
-        if not self._gate.rejects(self._result):
+        if not any(gate.rejects(self._result) for gate, _ in self._gates):
             return
         failure = GateFailed(click.unstyle(terminal.gate(self._result, path)), self._result)
         if internals.was_spawned(self._trainer):  # raising here would leave the parent with the untrained weights
-            self._shadows.put(self._trainer.strategy.launcher, "get_extra_results", _carry_to_parent, failure)
+            Patches().put(self._trainer.strategy.launcher, "get_extra_results", _carry_to_parent, failure)
             return
         for logger in self._trainer.loggers:  # Lightning is about to finalise them again, as failed
-            once = Shadows()
+            once = Patches()
             once.put(logger, "finalize", _skip_once, once)
         raise failure
 
@@ -86,8 +88,8 @@ def _carry_to_parent(failure: GateFailed, get_extra_results: object, trainer: ob
     return _RaisesWhenRead(failure=failure)
 
 
-def _skip_once(shadows: Shadows, finalize: object, status: str) -> None:
-    shadows.remove()
+def _skip_once(patches: Patches, finalize: object, status: str) -> None:
+    patches.remove()
 
 
 def _undecided(why: str) -> GateResult:

@@ -1,0 +1,76 @@
+"""Decides what the sinks are told, and when."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Callable, Sequence
+
+from lightning_gpu_health.export.sinks import Ending, Sink
+from lightning_gpu_health.guard import Listeners
+from lightning_gpu_health.judge.findings import is_urgent
+from lightning_gpu_health.measure.exchange import Exchange
+from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.report import FIRST_REVIEW_STEP, Report
+
+SinkMaker = Callable[[], Sink]
+
+_SAVE_PATIENCE = 30.0
+
+
+class Publisher:
+    def __init__(
+        self,
+        sinks: Listeners,
+        makers: Sequence[tuple[str, SinkMaker]],
+        metrics: Sequence[str],
+        exchange: Exchange | None,
+    ) -> None:
+        for name, make in makers:
+            sinks.start(name, make)
+        self.say = partial(sinks.tell, Sink.say)
+        self._sinks, self._metrics, self._exchange = sinks, metrics, exchange
+        self._unsaved: Report | None = None
+        self._saving = threading.Lock()
+        self._announced: set[object] = set()
+        self._logged_step: int | None = None
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        values = {name: values[name] for name in self._metrics if name in values}
+        if not values or step == self._logged_step:  # a device that lags ends its last steps after their point
+            return
+        self._logged_step = step
+        if self._exchange is None:
+            self._sinks.tell(Sink.log, step, values)
+        else:
+            self._exchange.add_point(step, values)
+
+    def release_points(self, everything: bool = False) -> None:
+        for step, values in self._exchange.joined_points(everything) if self._exchange else ():
+            self._sinks.tell(Sink.log, step, values)
+
+    def progress(self, report: Report) -> None:
+        """Announce what is new and serious, and have the report saved in the background."""
+        self._unsaved, timed = report, report.steps >= FIRST_REVIEW_STEP
+        if new := self._new([f for f in report.findings if is_urgent(f) and (timed or f.lost_fraction is None)]):
+            self._sinks.tell(Sink.announce, report, new)
+
+    def work_in_background(self) -> None:
+        with self._saving:
+            report, self._unsaved = self._unsaved, None
+            if report is not None:
+                self._sinks.tell(Sink.save, report)
+
+    def conclude(self, report: Report) -> str | None:
+        """Where the report was saved."""
+        self._unsaved = None
+        self._saving.acquire(timeout=_SAVE_PATIENCE)  # for good: an older report must not be saved over this one
+        ending = Ending(report, self._new(report.warnings))
+        self._sinks.finish(Sink.conclude, ending)
+        return ending.path
+
+    def _new(self, findings: Sequence[Finding]) -> list[Finding]:
+        keyed = {(finding.key, finding.evidence.get("step")): finding for finding in findings}  # each stall is news
+        new = [finding for key, finding in keyed.items() if key not in self._announced]
+        self._announced.update(keyed)
+        return new

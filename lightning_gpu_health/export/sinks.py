@@ -1,0 +1,77 @@
+"""What a sink is, and the two that every run has: the report's files and the terminal."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Sequence
+
+from lightning_gpu_health.record.files import report_json
+from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.folder import ReportFolder
+from lightning_gpu_health.record.report import Report
+from lightning_gpu_health.render import html, terminal
+
+
+@dataclass
+class Ending:
+    report: Report
+    new: Sequence[Finding]  # the warnings that have not been announced before
+    path: str | None = None  # once a sink has saved it
+
+    @cached_property
+    def page(self) -> str:
+        return html.page(self.report)
+
+
+class Sink:
+    """Somewhere that results go. It overrides the hooks that it needs, and may raise: the session catches that."""
+
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+    def announce(self, report: Report, new: Sequence[Finding]) -> None:
+        """Warnings that cannot wait for the end."""
+
+    def save(self, report: Report) -> None:
+        """The report so far, on a background thread."""
+
+    def conclude(self, ending: Ending) -> None: ...
+
+
+class FileSink(Sink):
+    def __init__(self, location: str, run_id: str) -> None:
+        # Fixed now, in case the working directory changes.
+        self._folder = ReportFolder(
+            location if "://" in location else os.path.abspath(os.path.expanduser(location)), run_id
+        )
+
+    def save(self, report: Report) -> None:
+        self._folder.save("json", report_json(report))
+
+    def conclude(self, ending: Ending) -> None:
+        self.save(ending.report)
+        ending.path = self._folder.report_path
+        self._folder.save("html", ending.page)
+
+
+class TerminalSink(Sink):
+    """Without `always`, as for a leak detector or a tuner on its own, it ends silently if there is nothing to say."""
+
+    def __init__(self, always: bool) -> None:
+        self._always = always
+
+    def say(self, text: str) -> None:
+        terminal.show(terminal.wrap(f"gpu-health: {text}"))
+
+    def announce(self, report: Report, new: Sequence[Finding]) -> None:
+        for finding in new:
+            terminal.show(terminal.during_training(finding, report))
+
+    def conclude(self, ending: Ending) -> None:
+        if self._always or ending.report.findings or ending.report.workers.changes:
+            terminal.show(terminal.summary(ending.report, ending.path))
+        if self._always and ending.path is None:
+            self.say("the report was not saved, so any report in its folder is an earlier one; see the warning above")

@@ -1,0 +1,73 @@
+"""What a rule is: a pure function from evidence to findings, declared with all that the rest needs to know of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Optional, Sequence
+
+from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.keys import Key
+from lightning_gpu_health.record.report import Report
+
+if TYPE_CHECKING:
+    from lightning_gpu_health.judge.costs import Evidence
+
+Find = Callable[["Evidence"], Iterable[Finding]]
+Need = Callable[[Report], Optional[str]]  # says why the run could not have shown the finding, if so
+Explains = Callable[[Finding, Finding], bool]  # given the cause and the symptom
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    find: Find
+    needs: Sequence[Need] = ()
+    explains: Mapping[str, Explains] = field(default_factory=dict)  # by the symptom's code
+    about_speed: bool = True  # so it waits for enough steps, and needs the phases
+    echoes: bool = False  # a rank that waits for another has it too, so it does not say who is slow
+
+    def why_blind(self, report: Report) -> str | None:
+        needs = (*self.needs, exact_phases) if self.about_speed else self.needs
+        return next(filter(None, (need(report) for need in needs)), None)
+
+
+def rule(
+    *needs: Need, explains: Mapping[str, Explains] | None = None, about_speed: bool = True, echoes: bool = False
+) -> Callable[[Find], Rule]:
+    """The function's name is the finding's code."""
+    return lambda find: Rule(find.__name__, find, needs, explains or {}, about_speed, echoes)
+
+
+def same_phase(cause: Finding, symptom: Finding) -> bool:
+    return cause.evidence.get("phase") == symptom.evidence.get("phase")
+
+
+def exact_phases(report: Report) -> str | None:
+    return (
+        None if report.environment.exact_phases else "the phases could not be told apart with this version of Lightning"
+    )
+
+
+def driver(report: Report) -> str | None:
+    return (
+        None if report.busy_source in ("nvml", "jetson") else "it needs the GPU driver's readings; see gpu-health env"
+    )
+
+
+def probe(name: str, if_absent: str | None = None) -> Need:
+    def need(report: Report) -> str | None:
+        state = report.probes.get(name)
+        return (
+            if_absent
+            if state is None
+            else None
+            if state.status == "on"
+            else f"{name} is {state.status}: {state.reason}"
+        )
+
+    return need
+
+
+def signal(key: Key) -> Need:
+    why = f"it needs the signal {key}, which this machine did not give; see gpu-health env"
+    return lambda report: None if any(key in window.sums for window in report.timeline.windows) else why

@@ -1,0 +1,46 @@
+"""The leak detector as a probe."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lightning_gpu_health.leaks import objects
+from lightning_gpu_health.leaks.detector import LeakDetector
+from lightning_gpu_health.measure import machine
+from lightning_gpu_health.measure.phases import OWN, Region
+from lightning_gpu_health.measure.probe import Context, Probe, Step
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.window import Window
+
+
+class LeakProbe(Probe):
+    def __init__(self, context: Context) -> None:
+        free_bytes = lambda on_gpu: context.device.free_bytes() if on_gpu else machine.free_memory()  # noqa: E731
+        self.context, self._detector, self._epoch = context, LeakDetector(context.loop.holders, free_bytes), 0
+
+    @classmethod
+    def name_in(cls, context: Context) -> str | None:
+        return "leaks" if context.detect_leaks else None
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._detector.wants_loss:
+            with Region(self.context.clock, OWN, "closed", self.context.clock.region):
+                self._detector.see_loss(loss)
+
+    def end_step(self, step: Step) -> bool:
+        self._epoch = step.epoch
+        return self._detector.end_step() and self._detector.look(step.epoch)
+
+    def end_epoch(self) -> None:
+        self._epoch += 1
+
+    def fill(self, window: Window) -> None:
+        window.add(keys.RETAINED_GRAPHS, self._detector.retained())
+
+    def update(self) -> None:
+        self.context.record.growths = self._detector.growths()
+
+    def stop(self) -> None:
+        record = self.context.record
+        self._detector.finish(self._epoch, thorough=record.status == "finished" or record.out_of_memory)
+        objects.forget_classes()

@@ -1,0 +1,27 @@
+"""How autograd is set up: its anomaly mode, and how many parameters it trains."""
+
+from __future__ import annotations
+
+import torch
+
+from lightning_gpu_health.measure.probe import Probe
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.window import Window
+
+
+class AutogradProbe(Probe):
+    name = "autograd"
+    _trainable: int | None = None
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self.context.record.environment.anomaly_mode |= torch.is_anomaly_enabled()
+
+    def update(self) -> None:
+        self._trainable = self.context.loop.trainable_parameters()
+
+    see_loaders = update
+
+    def fill(self, window: Window) -> None:
+        record = self.context.record
+        record.environment.anomaly_mode |= torch.is_anomaly_enabled() and record.status == "running"
+        window.add(keys.TRAINABLE_PARAMETERS, self._trainable)

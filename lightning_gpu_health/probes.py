@@ -1,0 +1,30 @@
+"""Every probe, in the order in which they are told of each event."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from lightning_gpu_health.measure.probe import Probe
+
+_PROBES = (
+    "measure.batch:BatchProbe",
+    "measure.batch:BatchSizeFnProbe",
+    "measure.fetch:FetchProbe",
+    "measure.loader:LoaderProbe",
+    "measure.transfer:TransferProbe",
+    "measure.host:HostProbe",
+    "measure.worker_memory:WorkerMemoryProbe",
+    "measure.collector:CollectorProbe",
+    "measure.autograd:AutogradProbe",
+    "measure.peers:PeersProbe",
+    "measure.stall:StallProbe",
+    "measure.gpu.probes:DriverProbe",
+    "measure.gpu.probes:AllocatorProbe",
+    "measure.gpu.other_work:OtherWorkProbe",
+    "leaks.probe:LeakProbe",
+    "loaders.state:CacheProbe",
+    "loaders.tuner:Tuner",
+)
+PROBES: list[type[Probe]] = [
+    getattr(import_module(f"{__package__}.{module}"), name) for module, name in (entry.split(":") for entry in _PROBES)
+]

@@ -1,0 +1,151 @@
+"""One run on one rank. It tells the probes what happens, has the record judged, and hands the results to the sinks.
+
+It knows no training framework: an adapter drives it. It guards each call, so no probe or sink can end training.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any, Callable, Sequence
+
+from lightning_gpu_health.export.publisher import Publisher, SinkMaker
+from lightning_gpu_health.export.sinks import Sink
+from lightning_gpu_health.guard import Guard, Listeners
+from lightning_gpu_health.judge.assemble import assemble, summarise
+from lightning_gpu_health.measure import device_clock, exchange
+from lightning_gpu_health.measure.phases import OWN, Region
+from lightning_gpu_health.measure.probe import Context, Probe, Step
+from lightning_gpu_health.measure.recorder import WindowRecorder
+from lightning_gpu_health.measure.sampler import Sampler
+from lightning_gpu_health.probes import PROBES
+from lightning_gpu_health.record import figures, report
+from lightning_gpu_health.record.cpu_clock import thread_time
+from lightning_gpu_health.record.report import FIRST_REVIEW_STEP, Report, Status
+from lightning_gpu_health.record.timeline import Timeline
+from lightning_gpu_health.render.html import NotebookReport
+
+_FIRST_REVIEW, _LONGEST_REVIEW_GAP = 3.0, 30.0  # seconds
+_REVIEW_SHARE = 0.0003
+
+
+def review_gap(elapsed: float, cost: float, ranks: int) -> float:
+    """Seconds until the next review: often at first, and less often where joining many ranks makes one costly."""
+    gap = min(_LONGEST_REVIEW_GAP, max(_FIRST_REVIEW, elapsed))
+    return max(gap, cost / _REVIEW_SHARE) if ranks > exchange.FEW_RANKS else gap
+
+
+class Session:
+    def __init__(self, rank: int = 0) -> None:
+        self.guard = Guard(quiet=rank != 0)
+        self.is_running = False
+        self.exchange: exchange.Exchange | None = None
+        self._probes = Listeners(self.guard, Probe)
+        self.tell = self._probes.tell
+
+    def start(self, context: Context, sinks: Sequence[tuple[str, SinkMaker]], metrics: Sequence[str]) -> None:
+        """`metrics` are those to log. A sink comes as its name and a function that makes it."""
+        guard, record, self.context = self.guard, context.record, context
+        if (ranks := record.environment.world_size) > 1:
+            guarded = partial(guard.call, exchange.PROBE)
+            join = lambda: exchange.Exchange(exchange.default_store(), record.rank, ranks, guarded)  # noqa: E731
+            self.exchange = guard.start(exchange.PROBE, join)
+        self._publisher = Publisher(Listeners(guard, Sink), sinks, metrics, self.exchange)
+        self._sampler = Sampler(self._publisher.work_in_background)
+        context.recorder = WindowRecorder(context, self._sampler, partial(guard.call, device_clock.PROBE))
+        context.recorder.fill = partial(self.tell, Probe.fill)
+        context.say, context.report_now = self._publisher.say, lambda: self._publisher.progress(self._report())
+        for kind in PROBES:
+            name = kind.name_in(context)
+            probe = name and self._probes.start(name, kind, context)
+            if name and probe and probe.pace:
+                self._sampler.add(probe.pace, partial(guard.call, name, probe.sample))
+        self._began, self._review_at = context.clock.since, context.clock.since + _FIRST_REVIEW
+        context.recorder.open_tap("log")
+        self._sampler.start()
+        self.is_running = True
+        guard.call("findings", context.report_now)  # an earlier run's report must not stand
+
+    def end_step(self, step: Step, log_at: int | None) -> None:
+        """With `log_at`, a point is logged at that step of the loggers' axis."""
+        record = self.context.record
+        record.steps += 1
+        self.tell(Probe.count_batch, step)
+        self.context.recorder.end_step(step.samples and step.samples * step.batches, step.elements)
+        has_news = self.tell(Probe.end_step, step)
+        if log_at is not None:
+            self._log(log_at)
+        self._publisher.release_points()
+        if has_news or self.context.clock.since >= self._review_at or record.steps == FIRST_REVIEW_STEP:
+            self.guard.call("findings", self._review)
+
+    def so_far(self) -> Report | None:
+        """The report as of now. Asking changes nothing about when the run is reviewed."""
+        return self.guard.call("findings", self._judge)
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        self.tell(Probe.save_state, state)
+        return state
+
+    def stop(self, status: Status, log_at: int | None) -> None:
+        """Each part is tried, whichever has failed. The clock runs until the last point is logged."""
+        self.is_running, self.context.record.status = False, status
+        clock, recorder = self.context.clock, self.context.recorder
+        self.guard.finish("timing", recorder.finish)
+        with Region(clock, OWN, "closed", clock.root):
+            self._sampler.stop()
+        if log_at is not None:
+            self.guard.finish("timing", self._log, log_at)
+        clock.stop()
+        self._probes.finish(Probe.stop)
+        self.guard.finish("timing", recorder.cut)
+        self.tell(Probe.update)
+
+    def conclude(self, patience: float, amend: Callable[[Report], object]) -> tuple[Report | None, str | None]:
+        """The final report and its path. Other ranks get `patience` seconds, and `amend` sees it before the sinks."""
+        if self.exchange is not None and self.context.record.rank == 0:
+            self.exchange.gather(patience)
+            self._publisher.release_points(everything=True)
+        final = self.guard.finish("findings", self._report)
+        if final is None:
+            return None, None
+        self.guard.finish("the gate", amend, final)
+        return final, self._publisher.conclude(final)
+
+    def _log(self, axis_step: int) -> None:
+        record, window = self.context.record, self.context.recorder.take("log", if_it_has_steps=True)
+        if window.steps:
+            values = figures.metrics(window, record.environment, self._sampler.latest)
+            values.update({} if record.workers.final is None else {"num_workers": float(record.workers.final)})
+            self._publisher.log(axis_step, values)
+
+    def _review(self) -> None:
+        cpu, now = thread_time(), self.context.clock.since
+        latest = self._judge()
+        self._review_at = now + review_gap(now - self._began, thread_time() - cpu, len(latest.ranks))
+        self._publisher.progress(latest)
+
+    def _judge(self) -> Report:
+        self.context.recorder.cut()
+        self.tell(Probe.update)
+        return self._report()
+
+    def _report(self) -> Report:
+        """Of the record as it was last brought up to date. Safe to call from any thread."""
+        live = self.context.record
+        record = replace(
+            live,
+            timeline=Timeline(list(live.timeline.windows), live.timeline.step_times),
+            environment=copy.deepcopy(live.environment),
+            workers=replace(live.workers, changes=copy.copy(live.workers.changes)),
+            probes={name: report.Probe(*state) for name, state in list(self.guard.states.items())},
+        )
+        own = summarise(record)
+        live.first_seen = own.first_seen
+        if record.rank == 0 and record.environment.world_size > 1:
+            return NotebookReport.of(assemble(record, own, self.exchange.summaries if self.exchange else {}))
+        if self.exchange is not None:
+            self.exchange.send_summary(own)
+        return NotebookReport.of(assemble(record, own, None))

@@ -1,0 +1,160 @@
+"""Living beside the user's own code: its profiler regions, its hooks, its log, its other callbacks and its locks."""
+
+import errno
+import fcntl
+import os
+import time
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from filelock import FileLock
+from pytorch_lightning.loggers import CSVLogger
+
+from lightning_gpu_health import Gate, GateFailed, GpuHealth
+from lightning_gpu_health.record import folder
+from lightning_gpu_health.record.files import load_report
+from tests.support.training import AfterStep, Logs, Model, Recorder, fit, flat, loader, python, trainer, warned
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("profiler", [None, "simple"])
+@pytest.mark.parametrize("name", ["fetch", "validation", "save_checkpoint", "mine"])
+def test_the_users_own_profiler_regions(clock, profiler, name):
+    class Profiles(Model):
+        def work(self):
+            profile = self.trainer.profiler.profile
+            profile(name)(clock.sleep)(0.01)
+            with profile(name):
+                clock.sleep(0.01)
+
+    assert fit(Profiles(), loader(20), profiler=profiler).seconds["step"] == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("detect_leaks", [False, True])
+def test_anomaly_detection_around_one_backward_is_found(detect_leaks):
+    class Manual(Model):
+        def training_step(self, batch, batch_idx):
+            with torch.autograd.set_detect_anomaly(batch_idx == 21):
+                self.manual_backward(self.loss(batch))
+
+    model = Manual()
+    model.automatic_optimization = False
+    assert "anomaly_mode" in warned(fit(model, loader(30), health=GpuHealth(detect_leaks=detect_leaks)))
+
+
+def test_reading_the_report_in_each_step_stops_neither_warnings_nor_saves(clock, capsys):
+    health, saved = GpuHealth(), []
+
+    def read():
+        if health.report.steps == 85:
+            deadline = time.monotonic() + 20
+            while not load_report("gpu_health").steps and time.monotonic() < deadline:
+                time.sleep(0.05)
+            saved.append(load_report("gpu_health").steps)
+
+    trainer(AfterStep(lambda: time.sleep(0.003)), health, AfterStep(read)).fit(
+        Model(0.02, clock.sleep), loader(300, lambda step: 0.1 * (step > 95) + 0.02, clock.sleep)
+    )
+    assert saved[0] > 0
+    assert "so far" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.parametrize("name", ["pytorch_lightning", "lightning.pytorch"])
+def test_importing_us_leaves_lightnings_log_alone(name, ours_first):
+    imports = [f"import {name} as pl", "from lightning_gpu_health import GpuHealth; health = GpuHealth()"]
+    code = f"""
+import logging
+{"; ".join(imports[:: -1 if ours_first else 1])}
+handler = logging.Handler()
+handler.emit = lambda record: print(record.getMessage())
+logging.getLogger("{name}").addHandler(handler)
+assert issubclass(GpuHealth, pl.Callback)
+pl.Trainer(logger=False, callbacks=[health])
+"""
+    result = python("-c", code)
+    assert "GPU available" in result.stdout, result.stderr
+
+
+class Subclass(GpuHealth):
+    pass
+
+
+@pytest.mark.parametrize("other", [Subclass, lambda: Subclass(gate=Gate(fail_on="stall"), ignore=["input_bound"])])
+def test_no_gate_is_dropped_for_another_callback(clock, other):
+    gated = GpuHealth(gate=Gate(fail_on="input_bound"))
+    with pytest.raises(GateFailed, match="FAIL  input_bound"):
+        trainer(other(), gated).fit(Model(0.02, clock.sleep), loader(60, 0.05, clock.sleep))
+
+
+@pytest.mark.smoke
+def test_the_gate_does_not_depend_on_the_profiler():
+    class Replaces(pl.Callback):
+        def teardown(self, trainer, module, stage):
+            trainer.profiler = pl.profilers.PassThroughProfiler()
+
+    fitted = trainer(GpuHealth(gate=Gate(require_gpu=True)), Replaces())
+    state = type(fitted.state)
+    with pytest.raises(GateFailed):
+        fitted.fit(Model(), loader(3))
+    assert type(fitted.state) is state
+
+
+def no_space(*args, **kwargs):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+class Buffers(Recorder):
+    def log_metrics(self, metrics, step=None):
+        super().log_metrics(metrics, step)
+        if len(self.rows) > 2 and "loss" not in metrics:
+            no_space()
+
+    def finalize(self, status):
+        if self.rows:
+            no_space()
+
+
+@pytest.mark.parametrize("model", [Model, Logs])
+@pytest.mark.parametrize("kind", ["csv", "another that buffers"])
+def test_a_full_disk_fails_a_run_only_over_the_users_own_rows(forgiving, kind, model):
+    logger = CSVLogger(".") if kind == "csv" else Buffers()
+
+    def fill_the_disk():
+        if kind == "csv" and fitted.global_step == 25:
+            logger.experiment.metrics_file_path = "/dev/full"
+
+    fitted = trainer(GpuHealth(), AfterStep(fill_the_disk), logger=logger, log_every_n_steps=10)
+    with pytest.warns(RuntimeWarning, match="No space"):
+        if model is Logs:
+            with pytest.raises(OSError, match="No space"):
+                fitted.fit(model(), loader(60))
+        else:
+            fitted.fit(model(), loader(60))
+            assert fitted.state.finished and "finalize" not in vars(logger)
+
+
+def test_the_users_lock_on_the_folder_is_no_obstacle():
+    os.mkdir("out")
+    descriptor = os.open("out", os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    fit(Model(), loader(3), health=GpuHealth(report_dir="out"))
+    os.close(descriptor)
+    assert load_report("out").status == "finished"
+
+
+def test_a_report_that_could_not_be_saved_is_said_so(forgiving, monkeypatch, capsys):
+    monkeypatch.setattr(folder, "LOCK_PATIENCE", 0.1)
+    os.mkdir("out")
+    with FileLock(Path("out", folder.LOCK_NAME)), pytest.warns(RuntimeWarning, match="saving the report"):
+        fit(Model(), loader(3), health=GpuHealth(report_dir="out"))
+    assert "the report was not saved" in flat(capsys.readouterr().out)
+
+
+def test_a_fault_that_passes_does_not_mark_its_probe_for_good(forgiving):
+    calls = iter(range(100))
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        report = fit(Model(), loader(20), health=GpuHealth(batch_size_fn=lambda batch: 4 / (next(calls) != 3)))
+    assert report.probes["batch_size_fn"].status == "on"

@@ -1,0 +1,112 @@
+"""What follows from the rules' declarations: explaining, ignoring, joining ranks, and what a gate may conclude."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from lightning_gpu_health import Gate
+from lightning_gpu_health.cli.main import main
+from lightning_gpu_health.judge.assemble import assemble, summarise
+from lightning_gpu_health.judge.baseline import make_baseline
+from lightning_gpu_health.judge.checks import apply_gate
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.files import report_json
+from lightning_gpu_health.record.report import Probe
+from lightning_gpu_health.record.schema import to_json
+from tests.support.records import record_of, report_of, steady
+from tests.support.training import warned
+
+
+def slows_down(step):
+    return {"data_wait": 0.06 * (step > 150), "step": 0.02}
+
+
+def test_an_ignored_cause_leaves_its_symptom_a_warning():
+    assert warned(report_of(300, slows_down)) == ["input_bound"]
+    assert warned(report_of(300, slows_down, ignored=["input_bound"])) == ["slowdown"]
+
+
+def joined(own, other, **settings):
+    records = [record_of(steps, plan, world_size=2, **settings) for steps, plan in (own, other)]
+    first, second = (replace(record, rank=rank, status="running") for rank, record in enumerate(records))
+    return warned(assemble(first, summarise(first), {1: summarise(second)}))
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "expected"),
+    [
+        ((90, steady(0.03)), (40, steady(0.03)), "input_bound"),
+        ((300, slows_down), (140, slows_down), "input_bound"),
+        ((90, steady(0.03)), (90, steady()), "straggler"),
+        ((120, steady()), (90, steady(0.03)), "straggler"),
+    ],
+)
+def test_an_older_summary_makes_no_straggler(own, other, expected):
+    assert joined(own, other) == [expected]
+
+
+def test_an_ignored_straggler_leaves_its_cause_a_warning():
+    assert joined((90, steady(0.03)), (90, steady()), ignored=["straggler"]) == ["input_bound"]
+
+
+@pytest.mark.parametrize(
+    ("code", "probe"),
+    [
+        ("gc_pauses", "collector"),
+        ("stall", "stall"),
+        ("prefetch_draining", "loader"),
+        ("cpu_oversubscribed", "host"),
+        ("anomaly_mode", "autograd"),
+        ("straggler", "ranks"),
+    ],
+)
+def test_a_code_whose_probe_failed_is_inconclusive(code, probe):
+    report = report_of(100, steady(), signals=lambda window: window.add(keys.PROCESS.queued, 0.0))
+    assert apply_gate(Gate(fail_on=code), report, None).verdict == "pass"
+    report.probes[probe] = Probe("failed", "planted")
+    assert apply_gate(Gate(fail_on=code), report, None).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("code", "wait", "environment"),
+    [
+        ("gpu_throttled", 0, {"device_type": "cuda", "driver": "jetson"}),
+        ("cpu_oversubscribed", 0, {}),
+        ("input_bound", 0.05, {"device_type": "mps"}),
+    ],
+)
+def test_a_code_that_the_machine_could_not_show_is_inconclusive(code, wait, environment):
+    busy = lambda window: window.add(keys.DRIVER_BUSY, 1.0, window.wall) if "driver" in environment else None  # noqa: E731
+    report = report_of(100, steady(wait), signals=busy, **environment)
+    assert apply_gate(Gate(fail_on=code), report, None).verdict == "inconclusive"
+
+
+@pytest.fixture
+def saved():
+    report = report_of(100, steady())
+    Path("report.json").write_text(report_json(report))
+    Path("baseline.json").write_text(to_json(make_baseline([("report.json", report)])))
+    return report
+
+
+@pytest.mark.parametrize("command", ["check . --fail-on GRAPH_LEAK", "report .", "compare . ."])
+def test_the_commands_name_the_run_that_they_read(saved, command):
+    result = CliRunner().invoke(main, command)
+    assert (result.exit_code, f"run simulated, ended {saved.ended_at}" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--fail-on stall --max-busy-drop 5%", "without --baseline"),
+        ("--baseline baseline.json --max-busy-drop 1", "cannot fail"),
+        ("--baseline baseline.json --max-throughput-drop 1", "cannot fail"),
+        ("--max-data-wait-fraction 1", "cannot fail"),
+        ("--baseline baseline.json --max-data-wait-fraction 0.1", ""),
+    ],
+)
+def test_a_limit_that_checks_nothing_is_said_so(saved, flags, said):
+    result = CliRunner().invoke(main, f"check . {flags}")
+    assert (result.exit_code, said in result.stderr, bool(result.stderr)) == (0, True, bool(said))
