@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -r requirements-dev.txt -e .
 	touch $@
 
 demo: .venv/installed
@@ -28,6 +28,7 @@ lint: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pip install --quiet -r requirements-slow.txt
 	$(BIN)/python $(PYTEST) --timeout 1800 -q -rP --show-capture=stdout -m slow
+	TUNER_EXAMPLES=80 $(BIN)/python $(PYTEST) -q -n 2 tests/loaders -k "any_switch or batches_are_equal"
 	PYTHONPATH=. $(BIN)/python benchmarks/libraries.py
 	tests/install.sh $(BIN)/python git
 
@@ -49,7 +50,7 @@ test-gpu:
 # What a Jetson Xavier NX can run.
 .venv-oldest/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix ./.venv-oldest -c conda-forge python=3.8 'pytorch=2.1.*=cpu*' pip
-	.venv-oldest/bin/python -m pip install --quiet pytorch-lightning==2.3.3 $(TEST_TOOLS) -e .
+	.venv-oldest/bin/python -m pip install --quiet $(PIP_FLAGS) pytorch-lightning==2.3.3 $(TEST_TOOLS) -e .
 	touch $@
 
 test-oldest: .venv-oldest/installed

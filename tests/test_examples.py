@@ -25,11 +25,11 @@ def example(name, *args):
     ("name", "said"),
     [
         ("leaked_losses.py", "warning[graph_leak]: model.losses"),
-        ("slowing_down.py", "warning[graph_leak]: model.state"),
-        ("draining_queue.py", "warning[prefetch_draining]"),
-        ("bursty_gan.py", "150 steps"),
-        ("auto_workers.py", "num_workers 0 ->"),
-        ("wandb_charts.py", "warning[input_bound]"),
+        pytest.param("slowing_down.py", "warning[graph_leak]: model.state", marks=pytest.mark.slow),
+        pytest.param("draining_queue.py", "warning[prefetch_draining]", marks=pytest.mark.slow),
+        pytest.param("bursty_gan.py", "150 steps", marks=pytest.mark.slow),
+        pytest.param("auto_workers.py", "num_workers 0 ->", marks=pytest.mark.slow),
+        pytest.param("wandb_charts.py", "warning[input_bound]", marks=pytest.mark.slow),
     ],
 )
 def test_short_examples(name, said):
@@ -62,6 +62,7 @@ def test_the_example_workflow():
     subprocess.run(["actionlint", EXAMPLES / "github-workflow.yml"], check=True)
 
 
+@pytest.mark.slow  # make test-wheel runs it too
 def test_the_demo():
     said = flat(python("-m", "lightning_gpu_health", "demo").stdout)
     assert "Two problems are planted" in said
@@ -85,6 +86,12 @@ model, train_loader = Model(0.02), loader(60)
     result = python("-c", "\n".join([given, *snippets]))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("report: ") == "".join(snippets).count("[GpuHealth(") > 0
+
+
+def test_the_architecture_page_quotes_real_code():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "lightning_gpu_health").rglob("*.py"))
+    quotes = re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S)
+    assert [quote in source for quote in quotes] == [True, True]
 
 
 def test_the_docs_name_every_code_and_metric_and_their_links_lead_somewhere():

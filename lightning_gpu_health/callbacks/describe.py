@@ -15,8 +15,7 @@ from lightning_gpu_health.callbacks import internals, namespaces
 from lightning_gpu_health.callbacks.options import Options
 from lightning_gpu_health.export import loggers
 from lightning_gpu_health.export.publisher import SinkMaker
-from lightning_gpu_health.export.sinks import FileSink, TerminalSink
-from lightning_gpu_health.export.step_summary import StepSummarySink
+from lightning_gpu_health.export.sinks import FileSink, StepSummarySink, TerminalSink
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.gpu.device import Device
 from lightning_gpu_health.record.environment import Environment

@@ -118,7 +118,7 @@ def check_command(path: str, fail_on: tuple[str, ...], as_json: bool, **limits: 
     result = apply_gate(gate, report, load_baseline(gate.baseline) if gate.baseline else None)
     code = wording.EXIT_CODES[result.verdict] if gate.rejects(result) else 0
     run = {"exit_code": code, "run_id": report.environment.run_id, "ended_at": report.ended_at}
-    text = f"{terminal.gate(result, path, code)}\n   = read: {wording.which_run(report)}"
+    text = terminal.gate(result, path, code, wording.which_run(report))
     terminal.show(to_json({**vars(result), **run}, 2) if as_json else text)
     for remark in _idle_limits(gate, result):
         click.echo(f"gpu-health: {remark}", err=True)

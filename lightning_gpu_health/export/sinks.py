@@ -1,4 +1,4 @@
-"""What a sink is, and the two that every run has: the report's files and the terminal."""
+"""What a sink is, and those that need no logger: the report's files, the terminal and a CI job's summary."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Sequence
 
+from lightning_gpu_health.export.step_summary import append_step_summary
 from lightning_gpu_health.record.files import report_json
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.folder import ReportFolder
@@ -75,3 +76,9 @@ class TerminalSink(Sink):
             terminal.show(terminal.summary(ending.report, ending.path))
         if self._always and ending.path is None:
             self.say("the report was not saved, so any report in its folder is an earlier one; see the warning above")
+
+
+class StepSummarySink(Sink):
+    def conclude(self, ending: Ending) -> None:
+        if ending.report.gate:
+            append_step_summary(ending.report.gate, ending.path)

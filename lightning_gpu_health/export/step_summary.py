@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from lightning_gpu_health.export.sinks import Ending, Sink
 from lightning_gpu_health.record.report import GateResult
 from lightning_gpu_health.render import markdown
 
@@ -14,9 +13,3 @@ def append_step_summary(result: GateResult, report_path: str | None) -> None:
     if path:
         with open(path, "a", encoding="utf-8") as file:
             file.write("\n" + markdown.gate(result, report_path))
-
-
-class StepSummarySink(Sink):
-    def conclude(self, ending: Ending) -> None:
-        if ending.report.gate:
-            append_step_summary(ending.report.gate, ending.path)

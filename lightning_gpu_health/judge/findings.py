@@ -34,7 +34,11 @@ def judge(record: Record) -> tuple[list[Finding], int | None]:
     found = [finding for rule in RULES.values() if is_timed or not rule.about_speed for finding in rule.find(evidence)]
     found = [finding for finding in found if finding.code not in record.environment.ignored]  # so it explains nothing
     found = [finding for finding in found if not _is_already_said(finding, found)]
-    fewer = (finding.evidence["recommended"] for finding in found if finding.code == "too_many_workers")
+    fewer = (
+        finding.evidence["recommended"]
+        for finding in found
+        if finding.code == "too_many_workers" and finding.is_warning
+    )
     recommended = next(fewer, loading.recommended_workers(evidence) if is_timed else record.workers.final)
     return rank(_one_warning_per_cause(found)), recommended
 

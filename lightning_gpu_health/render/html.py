@@ -44,6 +44,9 @@ class NotebookReport(Report):
     def of(cls, report: Report) -> Report:
         return cls(**vars(report))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and vars(self) == vars(other)
+
     def _repr_html_(self) -> str:
         style = "width:100%;height:720px;border:0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page(self))}"></iframe>'

@@ -67,12 +67,14 @@ def during_training(one: Finding, report: Report) -> str:
     return f"gpu-health, so far (step {report.steps:,}):\n{finding(one, report)}"
 
 
-def gate(result: GateResult, path: str | None, exit_code: int | None = None) -> str:
+def gate(result: GateResult, path: str | None, exit_code: int | None = None, run: str | None = None) -> str:
     ending = "" if exit_code is None else f" (exit {exit_code})"
     marks = {"pass": "pass", "fail": "FAIL", "inconclusive": "?"}
     rows = [[marks[c.outcome], wording.check_name(c), c.shown, f"allowed: {c.allowed}"] for c in result.checks]
     head = click.style(f"gpu-health: {wording.gate_headline(result)}{ending}.", bold=True)
-    return "\n".join([head, table(rows), *_labelled(wording.gate_advice(result, path))])
+    return "\n".join(
+        [head, table(rows), *_labelled([("read", run)] if run else []), *_labelled(wording.gate_advice(result, path))]
+    )
 
 
 def table(rows: Sequence[Sequence[object]], right_from: int = 99) -> str:

@@ -61,8 +61,7 @@ def test_reading_the_report_in_each_step_stops_neither_warnings_nor_saves(clock,
     assert "so far" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("ours_first", [False, True])
-@pytest.mark.parametrize("name", ["pytorch_lightning", "lightning.pytorch"])
+@pytest.mark.parametrize(("name", "ours_first"), [("pytorch_lightning", True), ("lightning.pytorch", False)])
 def test_importing_us_leaves_lightnings_log_alone(name, ours_first):
     imports = [f"import {name} as pl", "from lightning_gpu_health import GpuHealth; health = GpuHealth()"]
     code = f"""

@@ -62,7 +62,10 @@ def test_a_slow_loader_on_one_rank_and_a_leak(tmp_path):
 
 @pytest.mark.parametrize(
     ("plant", "devices"),
-    [pytest.param("step", 2, marks=pytest.mark.slow), ("step", 4), ("backward", 2), ("rotating", 2)],
+    [
+        ("backward", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("step", 2), ("step", 4), ("rotating", 2))),
+    ],
 )
 def test_a_slow_step(plant, devices):
     job("--plant", plant, "--devices", devices)
@@ -133,6 +136,7 @@ def two_nodes(*args):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_separate_folders_share_one_verdict():
     assert 0 not in two_nodes("--plant", "loader", "--min-busy", "0.8")
     report = load_report(f"0/{FOLDER}/gpu_health")

@@ -9,6 +9,7 @@ from lightning_gpu_health import Gate
 from lightning_gpu_health.judge.baseline import make_baseline
 from lightning_gpu_health.judge.checks import apply_gate
 from lightning_gpu_health.judge.findings import judge
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.environment import Loader
 from tests.support.records import correlated, record_of, report_of, steady
 
@@ -113,7 +114,8 @@ def host(cpu=0.0, queued=0.0, read=0.0, workers=0, own=0.0):
 )
 def test_the_cause_decides_whether_workers_are_advised(signals, cores, cause, recommended):
     report = report_of(200, steady(wait=0.08), cores=cores, **signals)
-    (found,) = report.findings
+    found, *notes = report.findings
+    assert [note.evidence["recommended"] for note in notes] == [cores] * (report.workers.initial == 8)
     assert (found.evidence["cause"], report.workers.recommended) == (cause, recommended)
     assert ("num_workers" in found.fix) == (recommended > report.workers.initial)
     for harmful in ("prefetch_factor", "pin_memory", "persistent_workers", "batch size", "shuffl", "precision"):
@@ -130,8 +132,8 @@ def test_persistent_workers_are_not_advised_where_they_cannot_help(loader):
 @pytest.mark.parametrize(("used", "codes"), [(0.95, ["cpu_oversubscribed"]), (0.5, [])])
 def test_threads_that_fight_for_cores_are_told_from_a_busy_neighbour(used, codes):
     def signals(window):
-        window.add("queued", 0.5 * window.wall)
-        window.add_reading("cpu_fraction", used)
+        window.add(keys.PROCESS.queued, 0.5 * window.wall)
+        window.add(keys.CPU_FRACTION, used)
 
     findings = report_of(200, steady(), signals=signals, cores=2, threads=16).findings
     assert [found.code for found in findings] == codes
@@ -141,8 +143,8 @@ def test_threads_that_fight_for_cores_are_told_from_a_busy_neighbour(used, codes
 def test_falling_clocks_explain_a_slowdown():
     def signals(window):
         hot = window.first_step >= 300
-        window.add_reading("throttled", hot, window.wall)
-        window.add_reading("gpu_clock_mhz", 1000 if hot else 2000, window.wall)
+        window.add(keys.THROTTLED, hot, window.wall)
+        window.add(keys.GPU_CLOCK_MHZ, 1000 if hot else 2000, window.wall)
 
     cause, symptom = report_of(
         400, lambda n: {"step": 0.02 * (1 + (n >= 300))}, signals=signals, max_clock_mhz=2000

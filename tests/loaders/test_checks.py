@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from lightning_gpu_health import GpuHealth, WorkerTuner
 from lightning_gpu_health.loaders import checks
 from lightning_gpu_health.loaders.digest import digest
-from tests.loaders.test_handover import Remembers, train
+from tests.loaders.test_handover import EXAMPLES, Remembers, train
 from tests.loaders.test_tuning import Waits, in_order, tune
 from tests.support.training import finding, fit, flat, trainer
 
@@ -104,7 +104,9 @@ class Changes(pl.Callback):
             self.write(self.schedule(trainer.current_epoch, batch_idx + 1))
 
 
-@settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=EXAMPLES // 2, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(
     place=st.sampled_from(sorted(PLACES)),
     schedule=st.sampled_from(sorted(SCHEDULES)),

@@ -22,6 +22,8 @@ from lightning_gpu_health.leaks.heap import collector_paused
 from lightning_gpu_health.loaders import tuner
 from tests.support.training import Model, same_weights, trainer
 
+EXAMPLES = int(os.environ.get("TUNER_EXAMPLES", 6))  # make test-slow asks for more
+
 
 class Numbers(Dataset):
     """Each sample is its index, and the number of workers that it came from."""
@@ -101,7 +103,9 @@ def assert_same(make, **options):
     return tuned, health.report
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(
     length=st.integers(24, 80),
     size=st.integers(1, 4),

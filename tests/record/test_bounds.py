@@ -32,13 +32,14 @@ def bytes_held_by(root):
     return sum(seen.values())
 
 
-def test_a_million_steps():
+@pytest.mark.parametrize("steps", [10**5, pytest.param(10**6, marks=pytest.mark.slow)])
+def test_a_long_run(steps):
     clock, record, session = FakeClock(), Record(), Session()
-    loop = SimpleNamespace(iterators=list, holders=list, trainable_parameters=int)
+    loop = SimpleNamespace(loaders=lambda: [None], iterators=list, holders=list, trainable_parameters=int)
     phase_clock = phases.PhaseClock(clock.now)
     session.start(Context(record, phase_clock, Device(), loop, TrainingLoaders(loop, record), True), [], [])
     fetch, step = (phases.Region(phase_clock, one, "closed", phase_clock.root) for one in (phases.FETCH, phases.STEP))
-    for index in range(10**6):
+    for index in range(steps):
         with fetch:
             clock.sleep(0.0001)
         with step:
@@ -47,10 +48,10 @@ def test_a_million_steps():
     session.stop("finished", None)
     report, _ = session.conclude(0, id)
     sizes = bytes_held_by(session), len(report_json(report)), len(page(report))
-    print(f"bytes held, of report.json and of report.html at a million steps: {sizes}")
+    print(f"bytes held, of report.json and of report.html at {steps:,} steps: {sizes}")
     assert sizes[0] < 5e6
     assert max(sizes[1:]) < 1e6
-    assert (report.timeline.steps, report.seconds["data_wait"]) == (10**6, pytest.approx(100))
+    assert (report.timeline.steps, report.seconds["data_wait"]) == (steps, pytest.approx(steps / 1e4))
 
 
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)

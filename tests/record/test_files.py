@@ -174,12 +174,14 @@ def test_the_saved_report_is_the_callbacks(folder):
 def test_simultaneous_runs_in_one_folder(tmp_path):
     def run(name):
         for steps in range(20):
-            ReportFolder(str(tmp_path), name).save(json.dumps({"run_id": name, "steps": steps}))
+            ReportFolder(str(tmp_path), name).save(
+                "json", json.dumps({"environment": {"run_id": name}, "steps": steps})
+            )
 
     threads = [threading.Thread(target=run, args=(name,)) for name in "abc"]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    kept = sorted(tuple(json.loads(path.read_text()).values()) for path in tmp_path.iterdir())
-    assert kept == [("a", 19), ("b", 19), ("c", 19)]
+    kept = [json.loads(path.read_text()) for path in tmp_path.glob("report*")]
+    assert sorted((one["environment"]["run_id"], one["steps"]) for one in kept) == [("a", 19), ("b", 19), ("c", 19)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lightning_gpu_health import Gate
 from lightning_gpu_health.judge.checks import apply_gate
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import Change, Probe, Rank
 from tests.support.records import correlated, report_of, steady
@@ -14,8 +15,8 @@ NASTY = "</script><img src=x onerror=alert(1)>[bold]|*a*`\x1b[31m\n данные
 
 def on_a_gpu(window):
     share = window.phase("step") / window.wall
-    window.add_reading("driver_busy", 0.98 * share, window.wall)
-    window.add_reading("cpu_fraction", 0.3)
+    window.add(keys.DRIVER_BUSY, 0.98 * share, window.wall)
+    window.add(keys.CPU_FRACTION, 0.3)
     window.lows["driver_busy"] = 0.9 * share**3
     window.peaks.update(gpu_memory_mb=9000, host_memory_mb=4000 + window.first_step**0.5, retained_graphs=0)
 
