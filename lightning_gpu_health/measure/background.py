@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-import time
+from time import monotonic  # bound now, so that a test which patches the clock does not count our calls
 from typing import Callable
 
 from lightning_gpu_health.record.cpu_clock import thread_time
@@ -14,7 +14,7 @@ class Pace:
 
     def __init__(self, shortest: float, longest: float, share: float) -> None:
         self._shortest, self._longest, self._share = shortest, longest, share
-        self._began = self._last = time.monotonic()
+        self._began = self._last = monotonic()
         self._cost = 0.0
 
     def due(self) -> bool:
@@ -23,11 +23,11 @@ class Pace:
     def left(self) -> float:
         """Seconds until the job is due."""
         gap = min(self._longest, max(self._shortest, (self._last - self._began) / 8))
-        return self._last + max(gap, self._cost / self._share) - time.monotonic()
+        return self._last + max(gap, self._cost / self._share) - monotonic()
 
     def run(self, job: Callable[[float], object]) -> None:
         """Run the job now, and tell it the seconds since its last run."""
-        now, cpu = time.monotonic(), thread_time()
+        now, cpu = monotonic(), thread_time()
         elapsed, self._last = now - self._last, now
         if elapsed > 0:
             job(elapsed)

@@ -169,6 +169,7 @@ def test_the_saved_report_is_the_callbacks(folder):
     fit(Model(), loader(3), health=GpuHealth(report_dir=folder))
     report = fit(Model(), loader(60), health=GpuHealth(report_dir=folder))
     assert files.load_report(folder) == report
+    assert "<iframe" in report._repr_html_()
 
 
 def test_simultaneous_runs_in_one_folder(tmp_path):

@@ -6,7 +6,7 @@ import click
 import pytest
 
 from lightning_gpu_health.render import markdown, terminal, wording
-from lightning_gpu_health.render.html import page
+from lightning_gpu_health.render.html import NotebookReport, page
 from tests.render import reports
 
 
@@ -48,4 +48,4 @@ def test_a_suggested_command_quotes_its_paths():
 
 def test_a_notebook_gets_the_page_in_a_frame():
     report = reports.sick()
-    assert html.unescape(report._repr_html_().split('srcdoc="')[1].split('"')[0]) == page(report)
+    assert html.unescape(NotebookReport.of(report)._repr_html_().split('srcdoc="')[1].split('"')[0]) == page(report)
