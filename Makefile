@@ -25,7 +25,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: .venv/installed
+test-slow: .venv/installed test-versions
 	$(BIN)/pip install --quiet -r requirements-slow.txt
 	$(BIN)/python $(PYTEST) --timeout 1800 -q -rP --show-capture=stdout -m slow
 	TUNER_EXAMPLES=80 $(BIN)/python $(PYTEST) -q -n 2 tests/loaders -k "any_switch or batches_are_equal"

@@ -5,13 +5,14 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
-from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpu_health.loaders.digest import digest
 from tests.support.training import Model, trainer
 
+Image = pytest.importorskip("PIL.Image")
 BATCH, SAMPLES = 8, 1200
 
 
