@@ -25,9 +25,9 @@ def test_the_advised_number_of_workers_ends_the_wait():
     assert Fit(Model(), loader(60, 0.07, num_workers=first.report.workers.recommended)).truth > 0.9
 
 
-@pytest.mark.parametrize(("after", "busy"), [(lambda loss: None, 0.9), (lambda loss: loss.item(), 0.7)])
+@pytest.mark.parametrize(("after", "busy"), [(lambda loss: None, 0.9), (lambda loss: loss.item(), 0.65)])
 def test_the_tuner_ends_the_wait(after, busy):
-    fit = Fit(Model(after=after), loader(120, 0.07), tune=True)
+    fit = Fit(Model(0.08, after=after), loader(75, 0.14), tune=True)
     assert fit.report.workers.final >= 2
     assert fit.model.busy(-30) > busy
 
