@@ -30,17 +30,10 @@ class Guard:
         self._failures: Counter[str] = Counter()
         self._streaks: dict[str, Counter[str]] = {}  # of each part's functions that are failing now
 
-    def call(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+    def call(self, part: str, function: Callable[..., T], *args: Any, even_if_off: bool = False) -> T | None:
         """The function's result, or None if it failed or its part is off."""
-        return None if part in self._off else self.finish(part, function, *args)
-
-    def start(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
-        """Like `call`, and lists the part as on unless it says otherwise."""
-        self.states.setdefault(part, ("on", None))
-        return self.call(part, function, *args)
-
-    def finish(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
-        """Like `call`, also for a part that is off: it may have something to put back, or a last chance to take."""
+        if part in self._off and not even_if_off:
+            return None
         try:
             result = function(*args)
         except Unavailable as reason:
@@ -54,6 +47,15 @@ class Guard:
         if part in self._streaks:
             self._worked(part, function)
         return result
+
+    def start(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Like `call`, and lists the part as on unless it says otherwise."""
+        self.states.setdefault(part, ("on", None))
+        return self.call(part, function, *args)
+
+    def finish(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Like `call`, also for a part that is off: it may have something to put back, or a last chance to take."""
+        return self.call(part, function, *args, even_if_off=True)
 
     def unavailable(self, part: str, reason: str) -> None:
         self.states[part] = ("unavailable", reason)

@@ -14,6 +14,7 @@ from lightning_gpu_health.export.publisher import Publisher, SinkMaker
 from lightning_gpu_health.export.sinks import Sink
 from lightning_gpu_health.guard import Guard, Listeners
 from lightning_gpu_health.judge.assemble import assemble, summarise
+from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.measure import device_clock, exchange
 from lightning_gpu_health.measure.phases import OWN, Region
 from lightning_gpu_health.measure.probe import Context, Probe, Step
@@ -75,8 +76,9 @@ class Session:
         self.context.recorder.end_step(step.samples and step.samples * step.batches, step.elements)
         has_news = self.tell(Probe.end_step, step)
         if log_at is not None:
-            self._log(log_at)
-        self._publisher.release_points()
+            self.guard.call("metrics", self._log, log_at)
+        if self.exchange is not None:
+            self._publisher.release_points()
         if has_news or self.context.clock.since >= self._review_at or record.steps == FIRST_REVIEW_STEP:
             self.guard.call("findings", self._review)
 
@@ -97,11 +99,12 @@ class Session:
         with Region(clock, OWN, "closed", clock.root):
             self._sampler.stop()
         if log_at is not None:
-            self.guard.finish("timing", self._log, log_at)
+            self.guard.finish("metrics", self._log, log_at)
         clock.stop()
         self._probes.finish(Probe.stop)
         self.guard.finish("timing", recorder.cut)
         self.tell(Probe.update)
+        objects.forget_classes()
 
     def conclude(self, patience: float, amend: Callable[[Report], object]) -> tuple[Report | None, str | None]:
         """The final report and its path. Other ranks get `patience` seconds, and `amend` sees it before the sinks."""

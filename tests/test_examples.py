@@ -10,7 +10,9 @@ import pytest
 from lightning_gpu_health.judge.findings import CODES
 from lightning_gpu_health.record.figures import METRICS
 from lightning_gpu_health.record.files import load_report
-from tests.support.training import ROOT, flat, python, warned
+from tests.support.training import ROOT, flat, python, real_time, warned
+
+pytestmark = real_time
 
 EXAMPLES = ROOT / "examples"
 

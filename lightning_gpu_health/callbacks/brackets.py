@@ -50,6 +50,7 @@ class Brackets:
         self.patches = Patches()
         self._trainer, self._loop, self._session = trainer, loop, session
         self._epoch_is_new = self._has_fetched = False
+        self._lightnings: set[str] = set()  # the names of its brackets that have been seen
         self._fetching: tuple[str, Region] | None = None
 
     def install(self) -> None:
@@ -58,7 +59,7 @@ class Brackets:
         # An epoch opens in one region, and whatever comes first in it leads on to the other.
         self._opening = Region(self._clock, phases.EPOCH_START, "loop", self._clock.root)
         self._running = Region(self._clock, phases.OTHER, "loop", self._clock.root)
-        put(trainer.profiler, "profile", self._profile, internals.is_plain(trainer.profiler))
+        put(trainer.profiler, "profile", self._profile if internals.is_plain(trainer.profiler) else self._profile_too)
         put(trainer.profiler, "start", self._start)
         put(trainer.profiler, "stop", self._stop)
         for owner, method, what in self._loop.unbracketed():
@@ -74,10 +75,23 @@ class Brackets:
         """Whether the epoch, the fetch and the step have all been seen. Ask once a few batches have run."""
         return self._has_fetched and any("run_training_batch" in one.inner for one in (self._opening, self._running))
 
-    def _profile(self, is_plain: bool, original: Callable[[str], Any], action_name: str) -> Any:
-        if is_compiling() or not str(action_name).startswith(_LIGHTNINGS):
+    def _profile(self, original: Callable[[str], Any], action_name: str) -> Any:
+        """For the profiler that does nothing. This runs over twenty times a step."""
+        if is_compiling() or not (action_name in self._lightnings or self._is_lightnings(action_name)):
             return original(action_name)
-        return self._region(action_name) or _NOTHING if is_plain else self._beside(original, action_name)
+        known = self._clock.region.inner
+        is_known = action_name in known and get_ident() == self._thread
+        return (known[action_name] if is_known else self._region(action_name)) or _NOTHING
+
+    def _profile_too(self, original: Callable[[str], Any], action_name: str) -> Any:
+        if is_compiling() or not self._is_lightnings(action_name):
+            return original(action_name)
+        return self._beside(original, action_name)
+
+    def _is_lightnings(self, name: object) -> bool:
+        if str(name).startswith(_LIGHTNINGS) and len(self._lightnings) < _MOST_NAMES:
+            self._lightnings.add(str(name))
+        return name in self._lightnings
 
     @contextmanager
     def _beside(self, original: Callable[[str], ContextManager[Any]], action_name: str) -> Iterator[Any]:
@@ -92,14 +106,21 @@ class Brackets:
 
     def _cast(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
         cast = self._call("cast", convert_input, data)
-        if not is_compiling() and self._clock.region.zone == "loop":
+        if self._looks_at_batch("loop"):
             self._session.tell(Probe.see_transfer, data, cast)
         return cast
 
     def _copy(self, batch_to_device: Callable[..., Any], /, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and self._clock.region.zone == "copy":
+        if self._looks_at_batch("copy"):
             self._session.tell(Probe.see_transfer, batch)
         return batch_to_device(batch, *args, **kwargs)
+
+    def _looks_at_batch(self, zone: str) -> bool:
+        """In steps 0, 1, 2, 4, 8 and so on: asking whether memory is pinned is a call into CUDA."""
+        if is_compiling():
+            return False
+        step = self._session.context.record.steps
+        return not step & (step - 1) and self._clock.region.zone == zone
 
     def _start(self, original: Callable[[str], None], action_name: str) -> None:
         """Only fetches are bracketed by start() and stop() alone."""

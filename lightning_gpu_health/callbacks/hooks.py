@@ -90,10 +90,12 @@ class Hooks(namespaces.Callback):
 
         def on_end(run: Run) -> None:
             self._report, self._tuner_state = run.report, run.session.state()
-            for callback in ours if run.report is not None else ():
+            if run.report is None:
+                return
+            for callback in ours:
                 for reports in callback._originals:
-                    reports[:] = filter(None, [run.report])
-                if run.report and trainer.global_rank == 0 and internals.was_spawned(trainer):
+                    reports[:] = [run.report]
+                if trainer.global_rank == 0 and internals.was_spawned(trainer):
                     callback._spawned.give(run.report)
 
         # The one that gpu-health run adds has no say beside the script's own.
@@ -126,7 +128,7 @@ class Hooks(namespaces.Callback):
         self._enter(phases.OTHER)
 
     def _enter(self, category: phases.Category) -> None:
-        if self._run is not None:
+        if self._run is not None and self._run.brackets is None:
             self._run.safely(self._run.enter, category)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -35,7 +35,7 @@ class Run:
         self._trainer, self._options, self._on_end = trainer, options, on_end
         self._gates = gating.Gates(trainer, gates) if gates else None
         self._loop = internals.Loop(trainer)
-        self._brackets: brackets.Brackets | None = None  # without them, the phases come from the public hooks
+        self.brackets: brackets.Brackets | None = None  # without them, the phases come from the public hooks
         self._patches = Patches()
         self._stage, self._set_up_at = _SET_UP, now()
 
@@ -47,7 +47,7 @@ class Run:
         """Training starts inside the fit loop, before any hook: its first act is to start the loader's workers."""
         self._stage = _ARMED
         if self.session.guard.start(brackets.PROBE, self._loop.check):
-            self._brackets = brackets.Brackets(self._trainer, self._loop, self.session)
+            self.brackets = brackets.Brackets(self._trainer, self._loop, self.session)
             self._patches.put(self._trainer.fit_loop, "run", self._train)
             self._patches.put(self._trainer.fit_loop, "setup_data", self._set_up_data)
 
@@ -73,15 +73,15 @@ class Run:
         root = trainer.strategy.root_device
         device = guard.call("device", open_device, root, guard) or Device(root.type, root.type)
         environment = describe.environment(trainer, device)
-        environment.ignored, environment.exact_phases = options.ignored, self._brackets is not None
+        environment.ignored, environment.exact_phases = options.ignored, self.brackets is not None
         record = Record(environment, rank=trainer.global_rank, tuning=options.tune_workers)
         loaders = TrainingLoaders(loop, record, describe.local_ranks(trainer))
         wishes = options.detect_leaks, options.max_workers, options.batch_size_fn
         context = Context(record, phases.PhaseClock(now), device, loop, loaders, *wishes, self.resumed)
         record.startup_seconds = context.clock.since - self._set_up_at
         self.session.start(context, list(describe.sinks(trainer, options, environment.run_id)), options.metrics)
-        if self._brackets is not None:
-            self._brackets.install()
+        if self.brackets is not None:
+            self.brackets.install()
 
     def see_loaders(self) -> None:
         self.begin()
@@ -97,7 +97,7 @@ class Run:
 
     def enter(self, category: phases.Category) -> None:
         """Does nothing unless only the public hooks can be used."""
-        if self._brackets is None and self.session.is_running and not self._trainer.sanity_checking:
+        if self.brackets is None and self.session.is_running and not self._trainer.sanity_checking:
             clock = self.session.context.clock
             phases.Region(clock, category, "closed", clock.root, timed=category is not phases.OTHER).enter()
 
@@ -114,9 +114,9 @@ class Run:
 
     def _check_brackets(self) -> None:
         """A Lightning that has renamed its brackets would leave every phase at 0."""
-        if self._brackets is not None and not self._brackets.are_as_expected():
-            self._brackets.patches.remove()
-            self._brackets, self.session.context.record.environment.exact_phases = None, False
+        if self.brackets is not None and not self.brackets.are_as_expected():
+            self.brackets.patches.remove()
+            self.brackets, self.session.context.record.environment.exact_phases = None, False
             raise Unavailable("this Lightning's brackets have other names; its hooks are used")
 
     def end(self, status: Status, error: BaseException | None = None) -> None:
@@ -131,8 +131,8 @@ class Run:
         was_running, self._stage = session.is_running, _ENDED
         if was_running:
             session.guard.finish("timing", self._stop, status, error)
-        if self._brackets is not None:
-            self._brackets.patches.remove()
+        if self.brackets is not None:
+            self.brackets.patches.remove()
         self._patches.remove()
         path = session.guard.finish("timing", self._conclude, status) if was_running else None
         if gates is not None and status == "finished":

@@ -47,6 +47,10 @@ class Evidence:
             return None
         return Cost(total, self.whole.wall, self.whole.steps, lasting)
 
+    def lost(self, phase: str, seconds: Seconds, smallest: float = thresholds.SMALLEST_COST) -> Cost | None:
+        """What these seconds of a phase cost the device, without the collector's pauses in them."""
+        return self.exposed(phase, self.weigh(lambda window: without_gc(window, phase, seconds(window)), smallest))
+
     def exposed(self, phase: str, cost: Cost | None) -> Cost | None:
         """A cost, as far as the device is known to have idled through it.
 

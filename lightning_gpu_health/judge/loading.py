@@ -187,8 +187,7 @@ def prefetch_draining(evidence: Evidence) -> Iterator[Finding]:
 @rule()
 def epoch_start_stall(evidence: Evidence) -> Iterator[Finding]:
     beyond_a_batch = 1 - _first_batch_share(evidence)
-    cost = evidence.weigh(lambda w: beyond_a_batch * without_gc(w, "epoch_start", w.phase("epoch_start")))
-    cost = evidence.exposed("epoch_start", cost)
+    cost = evidence.lost("epoch_start", lambda window: beyond_a_batch * window.phase("epoch_start"))
     if cost is None:
         return
     loader, workers = evidence.environment.loader, evidence.record.workers.initial

@@ -5,18 +5,12 @@ from __future__ import annotations
 from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, Seconds, waiter, without_gc
+from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter
 from lightning_gpu_health.judge.rule import probe, rule, same_phase
 from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
-
-
-def _exposed(
-    evidence: Evidence, phase: str, seconds: Seconds, smallest: float = thresholds.SMALLEST_COST
-) -> Cost | None:
-    return evidence.exposed(phase, evidence.weigh(lambda window: without_gc(window, phase, seconds(window)), smallest))
 
 
 def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str, str, Cost]]:
@@ -26,14 +20,14 @@ def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str
     for key in sorted(parts, key=parts.__getitem__, reverse=True):
         by_name.setdefault(key.rpartition(".")[0] or key, []).append(kind.of(key))
     for name, own in by_name.items():
-        cost = _exposed(evidence, phase, lambda window, own=own: sum(map(window.total, own)))  # type: ignore[misc]
+        cost = evidence.lost(phase, lambda window, own=own: sum(map(window.total, own)))  # type: ignore[misc]
         if cost:
             yield name, own[0].rpartition(".")[2], cost
 
 
 @rule()
 def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
-    cost, environment = _exposed(evidence, "h2d_copy", lambda window: window.phase("h2d_copy")), evidence.environment
+    cost, environment = evidence.lost("h2d_copy", lambda window: window.phase("h2d_copy")), evidence.environment
     if cost is None:
         return
     transfer, whole = environment.transfer, evidence.whole
@@ -110,7 +104,7 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
 
 @rule()
 def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
-    cost = _exposed(evidence, "checkpoint", lambda window: window.phase("checkpoint"))
+    cost = evidence.lost("checkpoint", lambda window: window.phase("checkpoint"))
     if cost:
         fix = "save less often (ModelCheckpoint(every_n_epochs=...)), or leave frozen weights out"
         if evidence.environment.can_save_async:
@@ -121,7 +115,7 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
 
 @rule()
 def slow_validation(evidence: Evidence) -> Iterator[Finding]:
-    cost = _exposed(evidence, "validation", lambda window: window.total(keys.VALIDATION_WAIT))
+    cost = evidence.lost("validation", lambda window: window.total(keys.VALIDATION_WAIT))
     if cost:
         summary = f"{cost.in_all()}, against {units.duration(evidence.whole.total(keys.VALIDATION_STEP))} of validating"
         fix = "speed up the validation loader (val_dataloader): give it workers, or cache its batches"
@@ -134,8 +128,7 @@ def slow_validation(evidence: Evidence) -> Iterator[Finding]:
 @rule(echoes=True)
 def slow_loop(evidence: Evidence) -> Iterator[Finding]:
     """Time that no bracket covers. Under the public hooks alone, that is nearly everything."""
-    cost = _exposed(
-        evidence,
+    cost = evidence.lost(
         "other",
         lambda w: w.phase("other") - w.total(keys.PEER_WAIT.of("other")),
         thresholds.SMALLEST_LOOP_COST,

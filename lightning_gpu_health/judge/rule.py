@@ -57,13 +57,9 @@ def driver(report: Report) -> str | None:
 def probe(name: str, if_absent: str | None = None) -> Need:
     def need(report: Report) -> str | None:
         state = report.probes.get(name)
-        return (
-            if_absent
-            if state is None
-            else None
-            if state.status == "on"
-            else f"{name} is {state.status}: {state.reason}"
-        )
+        if state is None:
+            return if_absent
+        return None if state.status == "on" else f"{name} is {state.status}: {state.reason}"
 
     return need
 

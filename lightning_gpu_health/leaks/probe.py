@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.detector import LeakDetector
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.phases import OWN, Region
@@ -43,4 +42,3 @@ class LeakProbe(Probe):
     def stop(self) -> None:
         record = self.context.record
         self._detector.finish(self._epoch, thorough=record.status == "finished" or record.out_of_memory)
-        objects.forget_classes()

@@ -16,50 +16,57 @@ class FetchProbe(Probe):
     name = "fetches"
 
     def __init__(self, context: Context) -> None:
-        self._loaders, self._now, self._counts = context.loaders, context.clock.now, Window()
+        self._loaders, self._now = context.loaders, context.clock.now
+        self._sums: defaultdict[keys.Key, float] = defaultdict(float)
         self._began: tuple[float, float, float] | None = None  # the time, and this thread's and the others' CPU time
         self._ended: tuple[float, float, float] | None = None
         self._finished: int | None = None
+        self._several: list[Any] = []  # the iterators, if there is more than one
         self._waits: defaultdict[int, float] = defaultdict(float)
         self._fetches = 0
 
     def begin_epoch(self) -> None:
-        self._counts.add(keys.EPOCHS, 1)
+        self._sums[keys.EPOCHS] += 1
 
     def fill(self, window: Window) -> None:
-        window.absorb(self._counts)
+        for key, value in self._sums.items():
+            window.add(key, value)
         if self._waits and self._fetches:
             self._loaders.follow_the_slowest([self._waits[index] / self._fetches for index in range(len(self._waits))])
-        self._counts, self._fetches = Window(), 0
+        self._fetches = 0
+        self._sums.clear()
         self._waits.clear()
 
     def begin_fetch(self, phase: str) -> None:
         if phase != "data_wait":
             return
-        self._finished = self._loaders.delivered(True)
-        self._loaders.queue.look(after_fetch=False)
-        iterators = self._loaders.source.iterators()
-        if len(iterators) > 1:  # for the length of this fetch
-            iterators[:] = [_Timed(_untimed(one), index, self._waits, self._now) for index, one in enumerate(iterators)]
-        self._began = self._clocks()
+        loaders = self._loaders
+        self._finished = loaders.delivered(True) if loaders.pids else None
+        if loaders.queue.deques:
+            loaders.queue.look(after_fetch=False)
+        if loaders.are_several:  # for the length of this fetch
+            several = self._several = loaders.source.iterators()
+            several[:] = [_Timed(_untimed(one), index, self._waits, self._now) for index, one in enumerate(several)]
+        began = self._began = self._clocks()
         if self._ended is not None:
-            self._counts.add(keys.BETWEEN_FETCHES_SECONDS, self._began[0] - self._ended[0])
-            self._counts.add(keys.BETWEEN_FETCHES_OTHER_CPU, self._began[2] - self._ended[2])
+            self._sums[keys.BETWEEN_FETCHES_SECONDS] += began[0] - self._ended[0]
+            self._sums[keys.BETWEEN_FETCHES_OTHER_CPU] += began[2] - self._ended[2]
 
     def end_fetch(self) -> None:
-        if self._began is None:
+        began, loaders, sums = self._began, self._loaders, self._sums
+        if began is None:
             return
-        self._ended = self._clocks()
-        seconds, own_cpu, other_cpu = (end - start for start, end in zip(self._began, self._ended))
+        ended = self._ended = self._clocks()
         self._began, self._fetches = None, self._fetches + 1
-        iterators = self._loaders.source.iterators()
-        iterators[:] = map(_untimed, iterators)
-        self._loaders.queue.look(after_fetch=True)
-        self._counts.add(keys.FETCH_SECONDS, seconds)
-        self._counts.add(keys.FETCH_CPU, own_cpu)
-        self._counts.add(keys.FETCH_OTHER_CPU, other_cpu)
-        if self._finished is not None and (self._loaders.delivered(False) or 0) <= self._finished:
-            self._counts.add(keys.READY_FETCH_SECONDS, seconds)  # it took only what was finished when it began
+        if self._several:
+            self._several[:], self._several = map(_untimed, self._several), []
+        if loaders.queue.deques:
+            loaders.queue.look(after_fetch=True)
+        sums[keys.FETCH_SECONDS] += ended[0] - began[0]
+        sums[keys.FETCH_CPU] += ended[1] - began[1]
+        sums[keys.FETCH_OTHER_CPU] += ended[2] - began[2]
+        if self._finished is not None and (loaders.delivered(False) or 0) <= self._finished:
+            sums[keys.READY_FETCH_SECONDS] += ended[0] - began[0]  # it took only what was finished when it began
 
     def _clocks(self) -> tuple[float, float, float]:
         own = thread_time()

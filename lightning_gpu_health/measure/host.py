@@ -109,4 +109,4 @@ def _scheduling(folder: Path) -> dict[str, float]:
 
 def _add_difference(window: Window, to: keys.Counters, now: dict[str, float], before: dict[str, float]) -> None:
     for name in now.keys() & before.keys():
-        window.add(getattr(to, name), max(0.0, now[name] - before[name]))
+        window.add(getattr(to, name), now[name] - before[name])

@@ -48,7 +48,7 @@ class TrainingLoaders:
         self.pids: tuple[int, ...] = ()  # of the main loader's workers
         self.other_pids: tuple[int, ...] = ()
         self.batch_bytes, self.worker_bytes = 0, 0.0
-        self.queue = PrefetchQueue(())
+        self.queue, self.are_several = PrefetchQueue(()), False
         self._main: int | None = None
         self._inner: dict[int, weakref.ref[Any]] = {}
         self._searches_left = _MOST_SEARCHES
@@ -71,7 +71,7 @@ class TrainingLoaders:
         plain = [inner_loader(loader) for loader in loaders]
         if self._main is None or self._main >= len(loaders):
             self._main = max(range(len(plain)), key=lambda index: getattr(plain[index], "num_workers", -1))
-        loader, main = loaders[self._main], plain[self._main]
+        loader, main, self.are_several = loaders[self._main], plain[self._main], len(loaders) > 1
         name = self.source.loader_names()[self._main] if len(loaders) > 1 else None
         # With workers, a data set's own queue is in use in their copies alone.
         self.queue = PrefetchQueue(() if getattr(main, "num_workers", 0) else [getattr(loader, "dataset", loader)])

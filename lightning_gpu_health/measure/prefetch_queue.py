@@ -19,17 +19,17 @@ class PrefetchQueue:
         parts = _attributes(datasets)
         parts += _attributes(parts)
         self._queue = next((part for part in parts if issubclass(type(part), _QUEUES)), None)
-        self._deques = [part for part in parts if type(part) is deque] if self._queue is None else []
-        self._lengths = list(map(len, self._deques))
+        self.deques = [part for part in parts if type(part) is deque] if self._queue is None else []
+        self._lengths = list(map(len, self.deques))
         self._shrank: set[int] = set()
 
     def look(self, after_fetch: bool) -> None:
-        for index, (found, before) in enumerate(zip(self._deques, self._lengths)):
+        for index, (found, before) in enumerate(zip(self.deques, self._lengths)):
             length = self._lengths[index] = len(found)
             if after_fetch and length < before:
                 self._shrank.add(index)
             elif not after_fetch and length > before and index in self._shrank:
-                self._queue, self._deques = found, []
+                self._queue, self.deques = found, []
 
     def depth(self) -> int | None:
         if self._queue is None:

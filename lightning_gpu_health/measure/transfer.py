@@ -9,14 +9,10 @@ from lightning_gpu_health.measure.probe import Probe
 
 
 class TransferProbe(Probe):
-    """Looks at the batches of steps 0, 1, 2, 4, 8 and so on: asking whether memory is pinned is a call into CUDA."""
-
     name = "transfer"
 
     def see_transfer(self, batch: object, cast: object = None) -> None:
-        step, environment = self.context.record.steps, self.context.record.environment
-        if step & (step - 1):
-            return
+        environment = self.context.record.environment
         tensors, transfer = _tensors(batch), environment.transfer
         if cast is None:
             transfer.pinned = self._is_pinned(tensors)

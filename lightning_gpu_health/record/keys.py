@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 # A range keeps both the peak and the low.
@@ -17,6 +18,7 @@ class Key(str):
         key.unit, key.merge = unit, merge
         return key
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def of(self, part: str) -> Key:
         """One of a family of sums, such as ``gc:step``."""
         return Key(f"{self}:{part}", self.unit)

@@ -72,13 +72,8 @@ def headline(report: Report) -> str:
 
 
 def which_run(report: Report) -> str:
-    when = (
-        f"ended {report.ended_at}"
-        if report.ended_at
-        else "not ended"
-        if report.status == "running"
-        else "end not recorded"
-    )
+    unknown = "not ended" if report.status == "running" else "end not recorded"
+    when = f"ended {report.ended_at}" if report.ended_at else unknown
     return as_text(f"run {report.environment.run_id}, {when}")
 
 

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from tests.cuda.runs import Fit, Model, loader
+from tests.support.training import real_time
+
+pytestmark = real_time
 
 
 def large(pinned):

@@ -13,8 +13,10 @@ from PIL import Image
 from lightning_gpu_health.record.files import load_report
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from tests.cuda import standin
-from tests.support.training import ROOT
+from tests.support.training import ROOT, real_time
 from tests.support.wandb_files import Stored
+
+pytestmark = real_time
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ import torch
 
 from tests.cuda.runs import Fit, Model, Validates, loader
 from tests.cuda.standin import kernel
+from tests.support.training import real_time
+
+pytestmark = real_time
 
 
 def test_in_the_data_set():

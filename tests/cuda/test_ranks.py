@@ -11,7 +11,9 @@ import pytorch_lightning as pl
 from lightning_gpu_health import GpuHealth
 from lightning_gpu_health.record.files import load_report
 from tests.cuda.runs import Model, loader, train
-from tests.support.training import finding, python, warned
+from tests.support.training import finding, python, real_time, warned
+
+pytestmark = real_time
 
 
 @pytest.mark.parametrize(

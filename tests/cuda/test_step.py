@@ -9,7 +9,9 @@ import torch
 from lightning_gpu_health.measure import stall
 from tests.cuda.runs import Fit, Model, loader
 from tests.cuda.standin import kernel
-from tests.support.training import compute
+from tests.support.training import compute, real_time
+
+pytestmark = real_time
 
 
 def test_item_then_host_work():

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from lightning_gpu_health.record.files import load_report
-from tests.support.training import ROOT, environment, finding, python, warned
+from tests.support.training import ROOT, environment, finding, python, real_time, warned
 
-pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+pytestmark = [real_time, pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")]
 
 JOB = ROOT / "tests/distributed/job.py"
 FOLDER = "logs/job/version_0"

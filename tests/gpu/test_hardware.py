@@ -17,9 +17,9 @@ from lightning_gpu_health.measure.gpu.device import open_device
 from tests.cuda import standin
 from tests.gpu import workloads
 from tests.gpu.workloads import fit_on_gpu, kernel, pinned, with_truth
-from tests.support.training import AfterStep, Model, Recorder, loader, python, same_weights, trainer, warned
+from tests.support.training import AfterStep, Model, Recorder, loader, python, real_time, same_weights, trainer, warned
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [real_time, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 DEVICE = torch.device("cuda", 0)
 

@@ -18,7 +18,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_gpu_health.measure import machine, stall
 from lightning_gpu_health.record.files import load_report
 from tests.support.storage import evict
-from tests.support.training import Model, Validates, compute, finding, fit, loader, warned
+from tests.support.training import Model, Validates, compute, finding, fit, loader, real_time, warned
+
+pytestmark = real_time
 
 RECORD = 32 * 1024
 

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.in_memory import is_in_memory
-from tests.support.training import Batches, Model, finding, fit, loader
+from tests.support.training import Batches, Model, finding, fit, loader, real_time
+
+pytestmark = real_time
 
 
 def hash_for(seconds):

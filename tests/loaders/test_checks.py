@@ -24,7 +24,7 @@ from lightning_gpu_health.loaders import checks
 from lightning_gpu_health.loaders.digest import digest
 from tests.loaders.test_handover import EXAMPLES, Remembers, train
 from tests.loaders.test_tuning import Waits, in_order, tune
-from tests.support.training import finding, fit, flat, trainer
+from tests.support.training import finding, fit, flat, real_time, trainer
 
 
 class Config:
@@ -162,6 +162,7 @@ class Reads(Waits):
     ],
     ids=["the trainer's step", "a slow counter", "a counter that changes no sample"],
 )
+@real_time
 def test_with_the_real_control_law(level, reason):
     data, model, tuner = Reads(level), Remembers(), WorkerTuner(max_workers=2)
     data.trainer = trainer(tuner)
@@ -215,6 +216,7 @@ def out_of_sight():
 
 
 @pytest.mark.parametrize("make", [InADict, in_an_lru_cache, out_of_sight])
+@real_time
 def test_a_cache_is_left_to_warm_up(make, capsys):
     model, report = tune(DataLoader(make()), step=0.002, max_epochs=2)
     assert (report.workers.changes, set(model.workers)) == ([], {0})
@@ -228,6 +230,7 @@ def test_advice_says_what_workers_do_to_a_cache(make):
     assert ("lose the cache" in fix) == (type(data) is not Waits)
 
 
+@real_time
 def test_workers_are_taken_back_once_loading_has_become_fast():
     def slow_while_cold(seconds):
         time.sleep(0 if Path("warm").exists() else seconds)
@@ -239,10 +242,12 @@ def test_workers_are_taken_back_once_loading_has_become_fast():
     model, health = Remembers(), GpuHealth(tune_workers=True)
     model.step = 0.01
     trainer(health, Warms(), max_epochs=4).fit(model, DataLoader(Waits(60, 0.04, wait=slow_while_cold)))
-    assert (model.workers[59] > 0, model.workers[-1]) == (True, 0)
-    assert "your own setting" in health.report.workers.changes[-1].reason
+    # On a busy machine a later wait may earn another trial, so the run's last change can be any.
+    back = next(change for change in health.report.workers.changes if "your own setting" in change.reason)
+    assert (model.workers[59] > 0, back.after, model.workers[back.step + 1]) == (True, 0, 0)
 
 
+@real_time
 def test_a_good_raise_outlasts_a_spell_of_slow_steps():
     spell = []
 

@@ -21,7 +21,21 @@ from lightning_gpu_health import GpuHealth, WorkerTuner
 from lightning_gpu_health.loaders import tuner
 from lightning_gpu_health.measure import machine
 from tests.loaders.test_handover import Remembers
-from tests.support.training import Batches, Model, Recorder, Stream, compute, fit, flat, loader, trainer, warned
+from tests.support.training import (
+    Batches,
+    Model,
+    Recorder,
+    Stream,
+    compute,
+    fit,
+    flat,
+    loader,
+    real_time,
+    trainer,
+    warned,
+)
+
+pytestmark = real_time
 
 
 class Waits(Dataset):

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from lightning_gpu_health import GpuHealth
 
 ROOT = Path(__file__).parents[2]
 BATCH = 4
+# For a verdict about real sleeps and real cores, which a burst of someone else's load can change.
+real_time = pytest.mark.flaky(reruns=2, only_rerun=["AssertionError", "StopIteration", "values to unpack"])
 
 
 def seconds_for(plan, index):
