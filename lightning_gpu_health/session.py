@@ -91,13 +91,16 @@ class Session:
         self.tell(Probe.save_state, state)
         return state
 
-    def stop(self, status: Status, log_at: int | None) -> None:
+    def stop(self, status: Status, log_at: int | None, error: BaseException | None = None) -> None:
         """Each part is tried, whichever has failed. The clock runs until the last point is logged."""
         self.is_running, self.context.record.status = False, status
         clock, recorder = self.context.clock, self.context.recorder
+        if error is not None:
+            self.tell(Probe.see_error, error)
         self.guard.finish("timing", recorder.finish)
         with Region(clock, OWN, "closed", clock.root):
             self._sampler.stop()
+            self.guard.finish("lines", self.context.lines.stop)
         if log_at is not None:
             self.guard.finish("metrics", self._log, log_at)
         clock.stop()
@@ -142,6 +145,7 @@ class Session:
             live,
             timeline=Timeline(list(live.timeline.windows), live.timeline.step_times),
             environment=copy.deepcopy(live.environment),
+            startup=dict(live.startup),
             workers=replace(live.workers, changes=copy.copy(live.workers.changes)),
             probes={name: report.Probe(*state) for name, state in list(self.guard.states.items())},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from threading import get_ident
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -33,6 +34,10 @@ _BRACKETS: dict[tuple[str, str], tuple[Category, str, bool]] = {
     ("loop", "other ranks"): (phases.PEERS_OUTSIDE, "closed", True),
     ("loop", "fetch"): (phases.FETCH, "closed", True),
     ("loop", "first fetch"): (phases.EPOCH_START, "closed", True),
+    **{("loop", f"{stage}_step"): (phases.STEP, "closed", True) for stage in ("validation", "test", "predict")},
+    ("step", "manual backward"): (phases.BACKWARD, "backward", True),
+    ("step", "manual optimizer"): (phases.OPTIMIZER, "manual optimizer", True),
+    ("manual optimizer", "closure"): (phases.STEP, "step", True),
     ("step", "fetch"): (phases.FETCH, "closed", True),
     ("step", "first fetch"): (phases.EPOCH_START, "closed", True),
     ("step", "other ranks"): (phases.PEERS_IN_STEP, "closed", True),
@@ -51,6 +56,7 @@ class Brackets:
         self._trainer, self._loop, self._session = trainer, loop, session
         self._epoch_is_new = self._has_fetched = False
         self._lightnings: set[str] = set()  # the names of its brackets that have been seen
+        self._parts: set[Category] = set()
         self._fetching: tuple[str, Region] | None = None
 
     def install(self) -> None:
@@ -67,13 +73,21 @@ class Brackets:
         put(trainer.precision_plugin, "convert_input", self._cast)
         if trainer.strategy.root_device.type == "cuda":
             put(trainer.strategy, "batch_to_device", self._copy)
+        if self._session.context.record.stage == "fit" and not trainer.lightning_module.automatic_optimization:
+            put(trainer.strategy, "backward", self._call, "manual backward")
+            put(trainer.strategy, "optimizer_step", self._optimizer_step)
         for logger in trainer.loggers:
             for method in ("log_metrics", "save"):
                 put(logger, method, self._call, f"[Logger]{type(logger).__name__}.{method}")
 
     def are_as_expected(self) -> bool:
         """Whether the epoch, the fetch and the step have all been seen. Ask once a few batches have run."""
-        return self._has_fetched and any("run_training_batch" in one.inner for one in (self._opening, self._running))
+        return self._has_fetched and any(one and one.category is phases.STEP for one in self._running.inner.values())
+
+    def epoch(self) -> Region:
+        """An evaluation is one epoch, and Lightning has no bracket around it."""
+        self._epoch_is_new = True
+        return self._opening
 
     def _profile(self, original: Callable[[str], Any], action_name: str) -> Any:
         """For the profiler that does nothing. This runs over twenty times a step."""
@@ -104,6 +118,12 @@ class Brackets:
         with self._region(what) or _NOTHING:
             return original(*args, **kwargs)
 
+    def _optimizer_step(
+        self, step: Callable[..., Any], /, optimizer: Any, closure: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        closure = closure if is_compiling() else partial(self._call, "closure", closure)
+        return self._call("manual optimizer", step, optimizer, closure, *args, **kwargs)
+
     def _cast(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
         cast = self._call("cast", convert_input, data)
         if self._looks_at_batch("loop"):
@@ -128,7 +148,7 @@ class Brackets:
         name = "" if is_compiling() or get_ident() != self._thread else str(action_name)
         if not (name.startswith(_LIGHTNINGS) and name.endswith("_next")):
             return
-        is_training = name.endswith(_TRAIN_FETCH)
+        is_training = name.endswith(_TRAIN_FETCH) or self._session.context.record.stage != "fit"
         opens = self._session.guard.call(PROBE, self._open_epoch) if is_training and self._epoch_is_new else None
         if region := self._region(opens or ("fetch" if is_training else "validation fetch")):
             self._fetching = name, region
@@ -156,8 +176,7 @@ class Brackets:
         if name in here.inner:
             return here.inner[name]
         if name == "run_training_epoch" and here is self._clock.root:
-            self._epoch_is_new = True
-            return self._opening
+            return self.epoch()
         found = self._session.guard.call(PROBE, self._new_region, here, name)
         if len(here.inner) < _MOST_NAMES:
             here.inner[name] = found
@@ -192,9 +211,29 @@ class Brackets:
         source = self._trainer.lightning_module if kind == "[LightningModule" else self._trainer.datamodule
         if is_hook and internals.does_nothing(source, action):
             return None
+        if kind == "[Strategy" and (part := self._part_of_step(here, action)):
+            return part
         if (here.zone, action) in _BRACKETS and (kind or not owner):
             category, zone, timed = _BRACKETS[here.zone, action]
+            self._note(category)
             return Region(self._clock, category, zone, after, timed)
         if is_hook and here.zone in ("loop", "validation") and not action.endswith("_dataloader"):
             return named("callbacks", keys.HOOK.of(action))
         return None
+
+    def _part_of_step(self, here: Region, action: str) -> Region | None:
+        """A step is forward until its backward begins, and the optimiser's from then on, or until a closure runs anew.
+
+        So the device's clock needs only two more events for the three parts.
+        """
+        if (here.zone, action) == ("step", "backward"):
+            self._note(phases.BACKWARD, phases.OPTIMIZER)
+            optimizer = Region(self._clock, phases.OPTIMIZER, "optimizer", here, timed=True)
+            return Region(self._clock, phases.BACKWARD, "backward", optimizer, timed=True)
+        if (here.zone, action) == ("optimizer", "training_step"):
+            return Region(self._clock, phases.STEP, "step", here.after, timed=True)
+        return None
+
+    def _note(self, *categories: Category) -> None:
+        self._parts.update(categories)
+        self._session.context.record.environment.splits_step = {phases.BACKWARD, phases.OPTIMIZER} <= self._parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import click
@@ -14,22 +15,22 @@ from lightning_gpu_health.patches import Patches
 from lightning_gpu_health.record.files import load_baseline
 from lightning_gpu_health.record.report import Check, GateResult, Report
 from lightning_gpu_health.render import terminal
+from lightning_gpu_health.session import Session
 
 # Seconds. Rank 0 waits for the others' figures, and they wait a little longer, for its result.
 WAIT_FOR_FIGURES = 20.0
 WAIT_FOR_RESULT = 29.0
 _WAIT_TO_BE_HEARD = 5.0
+WAIT_FOR_RANKS = 10.0  # without a gate
+_WAIT_AFTER_AN_ERROR = 0.5
 
 
 class Gates:
-    def __init__(self, trainer: Any, gates: Sequence[Gate]) -> None:
+    def __init__(self, gates: Sequence[Gate], rank: int) -> None:
         """A baseline that cannot be read is the user's error, and is raised now, before training."""
-        self.then: Callable[[], None] | None = None  # called once the result is in
-        self._trainer, self._is_first = trainer, trainer.global_rank == 0
+        self._is_first = rank == 0
         self._gates = [(gate, load_baseline(gate.baseline) if gate.baseline else None) for gate in gates]
         self._result = _undecided("the run could not be measured; see the warning above")
-        self._stop_waiting: Callable[[], None] = lambda: None
-        self._exchange: Exchange | None = None
 
     def decide(self, exchange: Exchange | None, report: Report) -> None:
         """Of several results, one that its gate rejects counts; else one that passed."""
@@ -42,6 +43,41 @@ class Gates:
             if exchange is not None and not gate.rejects(self._result):
                 exchange.send_result(self._result)
 
+    def settle(self, exchange: Exchange | None, report: Report | None, path: str | None) -> GateFailed | None:
+        """Give every rank rank 0's result, and say what to raise."""
+        if not self._is_first:
+            heard = exchange.hear(WAIT_FOR_RESULT) if exchange else None
+            self._result = heard or _undecided("rank 0 gave no verdict in time; see its log")
+        elif exchange is not None:
+            # A failure goes out only now: the first rank to raise has the launcher kill the rest, uploads and all.
+            exchange.send_result(self._result)
+            exchange.wait_to_be_heard(_WAIT_TO_BE_HEARD)
+        if report is not None:
+            report.gate = self._result
+        if not any(gate.rejects(self._result) for gate, _ in self._gates):
+            return None
+        return GateFailed(click.unstyle(terminal.gate(self._result, path)), self._result)
+
+
+def conclude(session: Session, gates: Gates | None) -> tuple[Report | None, str | None]:
+    """The final report, with any gate's result in it, and its path."""
+    exchange, record = session.exchange, session.context.record
+    is_whole = record.status == "finished"
+    patience = _WAIT_AFTER_AN_ERROR if not is_whole else WAIT_FOR_FIGURES if gates else WAIT_FOR_RANKS
+    concluded = session.conclude(patience, partial(gates.decide, exchange) if gates else id)
+    if exchange is not None and record.rank and not (gates and is_whole):
+        exchange.flush(min(patience, 2.0))
+    return concluded
+
+
+class TrainerGates(Gates):
+    def __init__(self, trainer: Any, gates: Sequence[Gate]) -> None:
+        super().__init__(gates, trainer.global_rank)
+        self.then: Callable[[], None] | None = None  # called once the result is in
+        self._trainer = trainer
+        self._stop_waiting: Callable[[], None] = lambda: None
+        self._exchange: Exchange | None = None
+
     def enforce_at_the_end(self, report: Report | None, path: str | None, exchange: Exchange | None) -> None:
         """By then every hook has run, and the loggers are finalised as a success."""
         self._exchange = exchange
@@ -53,21 +89,12 @@ class Gates:
             self._exchange.close()
 
     def _enforce(self, report: Report | None, path: str | None) -> None:
-        if not self._is_first:
-            heard = self._exchange.hear(WAIT_FOR_RESULT) if self._exchange else None
-            self._result = heard or _undecided("rank 0 gave no verdict in time; see its log")
-        elif self._exchange is not None:
-            # A failure goes out only now: the first rank to raise has the launcher kill the rest, uploads and all.
-            self._exchange.send_result(self._result)
-            self._exchange.wait_to_be_heard(_WAIT_TO_BE_HEARD)
+        failure = self.settle(self._exchange, report, path)
         self.cancel()
         if self.then is not None:
             self.then()
-        if report is not None:
-            report.gate = self._result
-        if not any(gate.rejects(self._result) for gate, _ in self._gates):
+        if failure is None:
             return
-        failure = GateFailed(click.unstyle(terminal.gate(self._result, path)), self._result)
         if internals.was_spawned(self._trainer):  # raising here would leave the parent with the untrained weights
             Patches().put(self._trainer.strategy.launcher, "get_extra_results", _carry_to_parent, failure)
             return

@@ -3,47 +3,79 @@
 from __future__ import annotations
 
 import copy
-import os
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from torch import Tensor
 
-from lightning_gpu_health.callbacks import internals, namespaces
+from lightning_gpu_health.callbacks import internals, namespaces, run
 from lightning_gpu_health.callbacks.handback import SpawnedReport
-from lightning_gpu_health.callbacks.options import Options, joined
+from lightning_gpu_health.callbacks.options import Options, is_switched_off, joined
 from lightning_gpu_health.callbacks.run import Run
+from lightning_gpu_health.callbacks.startup import Startup
 from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.probe import Probe
 from lightning_gpu_health.record.report import Report
-from lightning_gpu_health.render import terminal
 
-_NOT_STORED = ("_run", "_leader", "_report", "_reports_of_copies", "_originals", "_spawned", "_handback", "state_key")
+_NOT_STORED = (
+    *("_run", "_startup", "_leader", "_reports", "_reports_of_copies", "_originals", "_spawned", "state_key"),
+    *("_report", "_handback"),  # in released pickles
+)
 
 
 class Hooks(namespaces.Callback):
     _rank_as_leader = 0
+    _yields_to_others = False  # it has no say beside another GpuHealth
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._run: Run | None = None
+        self._startup: Startup | None = None  # until the run has it
         self._leader: Hooks | None = None
-        self._report: Report | None = None
-        self._reports_of_copies: list[Report] = []  # the latest only
-        self._originals: list[list[Report]] = []  # that list of each callback that this is a deep copy of
+        self._reports: dict[str, Report] = {}
+        self._reports_of_copies: dict[str, Report] = {}
+        self._originals: list[dict[str, Report]] = []  # that dict of each callback that this is a deep copy of
         self._tuner_state: dict[str, Any] = {}
         self._spawned = SpawnedReport()
 
     @property
     def report(self) -> Report | None:
         """The report of the last fit(), or of this one so far; else of a deep copy's. None before the first."""
-        if self._leader is not None:
-            return self._leader.report
-        if self._run is not None:
-            return self._run.session.so_far() if self._run.session.is_running else self._run.report
-        self._report = self._spawned.take() or self._report
-        return self._report or next(iter(self._reports_of_copies), None)
+        return self.reports.get("fit")
+
+    @property
+    def reports(self) -> dict[str, Report]:
+        """The latest report of each stage that has run: "fit", "validate", "test" and "predict"."""
+        self._reports.update(self._spawned.take())
+        found, run = {**self._reports_of_copies, **self._reports}, (self._leader or self)._run
+        if run is not None and run.session.is_running and (so_far := run.session.so_far()):
+            found[run.stage] = so_far
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning gives each callback the module's `log` just before prepare_data, which precedes every hook."""
+        super().__setattr__(name, value)
+        if name == "log" and "_options" in vars(self):
+            attempt(lambda: self._begin_startup(value.__self__.trainer))
+
+    def _begin_startup(self, trainer: Any) -> None:
+        ours, stage = self._team(trainer), internals.stage_of(trainer)
+        self._drop_startup()
+        is_nested = stage != "fit" and self._run is not None and self._run.session.is_running
+        is_wanted = (stage == "fit" or self._options.whole) and not is_nested
+        if ours[0] is self and is_wanted and not is_switched_off(say=False):
+            self._startup = Startup(trainer, self._options, run.now)
+
+    def _drop_startup(self) -> None:
+        startup, self._startup = self._startup, None
+        if startup is not None:
+            startup.close()
+
+    def _team(self, trainer: Any) -> list[Hooks]:
+        """Our callbacks in this Trainer, the leader first."""
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, Hooks)] or [self]
+        return sorted(ours, key=lambda callback: (-callback._rank_as_leader, callback._options.gate is None))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy measures nothing and holds no report. Pickles end up in saved models, so they name no internals."""
@@ -68,39 +100,42 @@ class Hooks(namespaces.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Empty unless workers are tuned, so that other checkpoints say nothing of this package."""
-        return self._run.session.state() if self._run is not None else self._tuner_state
+        return self._run.session.state() if self._run and self._run.stage == "fit" else self._tuner_state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._run is not None:
-            self._run.resumed.update(state_dict)
+            self._run.resume(state_dict)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
-        Hooks.on_exception(self, trainer, pl_module, None)  # another callback's may have raised before ours was called
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, Hooks)] or [self]
-        ours.sort(key=lambda callback: (-callback._rank_as_leader, callback._options.gate is None))
-        self._leader, self._report, self._tuner_state = None if ours[0] is self else ours[0], None, {}
-        if ours[0] is not self:
-            return
-        if os.environ.get("GPU_HEALTH_DISABLE", "").strip().lower() in ("1", "true", "yes"):
-            if trainer.global_rank == 0:
-                attempt(lambda: terminal.show("gpu-health: switched off by GPU_HEALTH_DISABLE, any gate too."))
+        if self._startup is None or self._startup.trainer.state is not trainer.state:
+            attempt(lambda: self._begin_startup(trainer))
+        startup, ours, stage = self._startup, self._team(trainer), internals.stage_of(trainer)
+        self._startup, self._leader = None, None if ours[0] is self else ours[0]
+        if stage == "fit" or startup is not None:
+            self._end(None)  # another callback's on_exception may have raised before ours was called
+            self._reports.pop(stage, None)
+        if stage == "fit":
+            self._tuner_state = {}
+            is_switched_off(say=ours[0] is self and trainer.global_rank == 0)
+        if startup is None:
             return
 
-        def on_end(run: Run) -> None:
-            self._report, self._tuner_state = run.report, run.session.state()
-            if run.report is None:
+        def on_end(ended: Run) -> None:
+            self._tuner_state = ended.session.state() if stage == "fit" else self._tuner_state
+            if ended.report is None:
                 return
             for callback in ours:
-                for reports in callback._originals:
-                    reports[:] = [run.report]
+                for reports in (callback._reports, *callback._originals):
+                    reports[stage] = ended.report
                 if trainer.global_rank == 0 and internals.was_spawned(trainer):
-                    callback._spawned.give(run.report)
+                    callback._spawned.give(ended.report)
 
-        # The one that gpu-health run adds has no say beside the script's own.
-        wishes = [one._options for one in ours if one is self or one._rank_as_leader != 1]
-        self._run = Run(trainer, joined(wishes), [options.gate for options in wishes if options.gate], on_end)
+        wishes = [one._options for one in ours if one is self or not one._yields_to_others]
+        gates = [options.gate for options in wishes if options.gate and stage == "fit"]
+        self._startup = startup  # to be closed if a baseline cannot be read
+        self._run, self._startup = Run(startup, joined(wishes), gates, on_end), None
+        if stage != "fit":
+            self._run.safely(self._run.arm)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
@@ -131,17 +166,31 @@ class Hooks(namespaces.Callback):
         if self._run is not None and self._run.brackets is None:
             self._run.safely(self._run.enter, category)
 
+    def _end_evaluation_step(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._run is not None and self._run.stage != "fit":
+            self._run.safely(self._run.end_step, batch, batch_idx, outputs)
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_evaluation_step
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
             self._run.tell(Probe.end_epoch)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._run is not None and stage == "fit":
+        if self._run is not None and stage == self._run.stage:
             self._run.end("finished")  # already done, unless only the public hooks could be used
             # Let go only once fit() is over: a later teardown hook may still raise.
             self._run.after_teardown(lambda: setattr(self, "_run", None))
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException | None) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.end("failed" if exception is None or isinstance(exception, Exception) else "interrupted", exception)
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._startup and not isinstance(exception, Exception):  # given up on, before any setup hook of ours
+            attempt(lambda: Hooks.setup(self, trainer, pl_module, internals.stage_of(trainer)))
+        self._drop_startup()
+        self._end(exception)
+
+    def _end(self, exception: BaseException | None) -> None:
+        ended, self._run = self._run, None
+        if ended is not None:
+            ended.end("failed" if exception is None or isinstance(exception, Exception) else "interrupted", exception)

@@ -13,6 +13,7 @@ import torch
 from lightning_gpu_health.callbacks import namespaces
 from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure.probe import Step
+from lightning_gpu_health.quiet import Muffled
 
 # Inside torch.compile our code must vanish: reading a clock would break the graph.
 # Early builds of torch 2.1, such as NVIDIA's for the Jetson, may have neither name.
@@ -51,6 +52,23 @@ def when_finished(trainer: Any, action: Callable[[], None]) -> Callable[[], None
     return cancel
 
 
+def stage_of(trainer: Any) -> Any:
+    return getattr(trainer.state.fn, "value", "fit")
+
+
+def startup_stages(trainer: Any) -> Iterator[tuple[Any, str, str, str]]:
+    """The methods that run before the loop, as (owner, method, its stage, the stage that follows it)."""
+    for connector, method, stage, following in (
+        ("_data_connector", "prepare_data", "prepare_data", "setup"),
+        ("_checkpoint_connector", "_restore_modules_and_callbacks", "restore", "configure_model"),
+        ("_checkpoint_connector", "restore_training_state", "restore", "configure_model"),
+        (None, "_run_sanity_check", "sanity_check", "configure_model"),
+    ):
+        owner = getattr(trainer, connector, None) if connector else trainer
+        if hasattr(type(owner), method):
+            yield owner, method, stage, following
+
+
 def does_nothing(owner: object, hook: str) -> bool:
     """Whether a hook is still Lightning's empty one."""
     function = getattr(getattr(owner, hook, None), "__func__", None)
@@ -87,13 +105,15 @@ class Loop:
     """The fit loop. Where a private part is missing, each answer falls back to what is public."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._fit_loop = trainer.fit_loop
+        self._trainer, self.model = trainer, trainer.lightning_module
+        self._fit_loop = self.lightnings = trainer.fit_loop  # the latter is the one that runs
+        self._needed: Sequence[str] = _NEEDED
+        self._peak_flops: float | None = None
         self._epoch_loop: Any = getattr(trainer.fit_loop, "epoch_loop", None)
         self._batch_index, self._fetched = math.inf, 0
 
     def check(self) -> bool:
-        for path in _NEEDED:
+        for path in self._needed:
             try:
                 attrgetter(path)(self._trainer)
             except AttributeError:
@@ -128,6 +148,34 @@ class Loop:
     def trainable_parameters(self) -> int:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
         return sum(parameter.requires_grad for group in groups for parameter in group["params"])
+
+    def planned_steps(self) -> tuple[int | None, int | None]:
+        """Batches in an epoch, and in the whole run, where they are known."""
+        trainer, per_epoch = self._trainer, self._trainer.num_training_batches
+        limits = [trainer.max_steps * trainer.accumulate_grad_batches] if trainer.max_steps > 0 else []
+        if math.isfinite(per_epoch) and (trainer.max_epochs or 0) > 0:
+            limits.append(per_epoch * trainer.max_epochs)
+        return int(per_epoch) if math.isfinite(per_epoch) else None, int(min(limits)) if limits else None
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self._trainer.optimizers)
+
+    def frames(self) -> Sequence[Any]:
+        return ()
+
+    def flops(self) -> tuple[float, float] | None:
+        trainer, per_batch = self._trainer, getattr(self._trainer.lightning_module, "flops_per_batch", None)
+        if per_batch is None:
+            return None
+        if self._peak_flops is None:
+            table = namespaces.of(trainer).callbacks.throughput_monitor
+            with Muffled("FLOPs not found|does not support"):
+                dtype = table._plugin_to_compute_dtype(trainer.precision_plugin)
+                self._peak_flops = table.get_available_flops(trainer.strategy.root_device, dtype) or 0.0
+        return (float(per_batch), self._peak_flops) if self._peak_flops else None
+
+    def outputs_kept_by(self) -> tuple[str, int] | None:
+        return None
 
     def holders(self) -> Iterator[tuple[str, Any]]:
         """Where the search for leaks starts, under the names that findings use."""
@@ -173,12 +221,12 @@ class Loop:
         return [names.get(id(loader), str(index)) for index, loader in enumerate(self.loaders())]
 
     def iterators(self) -> list[Any]:
-        combined = getattr(self._fit_loop, "_combined_loader", None)
+        combined = getattr(self.lightnings, "_combined_loader", None)
         iterators: list[Any] = getattr(getattr(combined, "_iterator", None), "iterators", [])
         return iterators
 
     def fetched(self) -> int:
-        return int(self._fit_loop._data_fetcher.fetched)
+        return int(self.lightnings._data_fetcher.fetched)
 
     def has_prefetched(self) -> bool:
         """Whether the epoch's first batch was fetched before the epoch began, as an unsized loader's is."""
@@ -197,4 +245,4 @@ class Loop:
 
     def steps_fetch(self) -> bool:
         """Whether training_step takes `dataloader_iter`."""
-        return hasattr(getattr(self._fit_loop, "_data_fetcher", None), "iterator_wrapper")
+        return hasattr(getattr(self.lightnings, "_data_fetcher", None), "iterator_wrapper")

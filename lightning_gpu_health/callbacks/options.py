@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
+from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.judge.findings import CODES
-from lightning_gpu_health.judge.gate import Gate
+from lightning_gpu_health.judge.gate import Gate, codes
+from lightning_gpu_health.record import arguments
 from lightning_gpu_health.record.figures import METRICS
+from lightning_gpu_health.render import terminal
 
-_TAKEN_FROM_ANY = ("detect_leaks", "tune_workers", "max_workers", "report_dir", "batch_size_fn", "alerts")
+_TAKEN_FROM_ANY = (
+    "detect_leaks",
+    "tune_workers",
+    "max_workers",
+    "report_dir",
+    "batch_size_fn",
+    "alerts",
+    "user_packages",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Options:
     ignore: tuple[str, ...] = ()
     alerts: bool = False
     verbose: bool = True
+    lines: bool = True
+    user_packages: tuple[str, ...] = ()
 
     @property
     def ignored(self) -> list[str]:
@@ -40,6 +54,36 @@ class Options:
     @property
     def metrics(self) -> tuple[str, ...]:
         return METRICS if self.whole else ("retained_graphs", *(("num_workers",) if self.tune_workers else ()))
+
+
+def is_switched_off(say: bool) -> bool:
+    is_off = os.environ.get("GPU_HEALTH_DISABLE", "").strip().lower() in ("1", "true", "yes")
+    if is_off and say:
+        attempt(lambda: terminal.show("gpu-health: switched off by GPU_HEALTH_DISABLE, any gate too."))
+    return is_off
+
+
+def checked(
+    *, gate: Any, batch_size_fn: Any, ignore: Any, report_dir: Any, user_packages: Any, **flags: Any
+) -> Options:
+    """From the arguments that GpuHealth and watch() share."""
+    if gate is not None and not isinstance(gate, Gate):
+        raise TypeError(f"gate must be a Gate, such as Gate(min_busy_fraction=0.8), not {gate!r}")
+    if batch_size_fn is not None and not callable(batch_size_fn):
+        raise TypeError(f"batch_size_fn must be a function of the batch, not {batch_size_fn!r}")
+    ignored = codes("ignore", ignore)
+    for code in set(ignored) & set(gate.fail_on if gate else ()):
+        raise ValueError(f"{code!r} is both in ignore and in the gate's fail_on")
+    switches: dict[str, Any] = {name: arguments.flag(name, value) for name, value in flags.items()}
+    return Options(
+        whole=True,
+        gate=gate,
+        report_dir=arguments.path("report_dir", report_dir),
+        batch_size_fn=batch_size_fn,
+        ignore=ignored,
+        user_packages=arguments.packages("user_packages", user_packages),
+        **switches,
+    )
 
 
 def joined(wishes: Sequence[Options]) -> Options:

@@ -4,14 +4,15 @@ import os
 from functools import cached_property
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, Callable, Optional, Sequence, SupportsIndex, Union
+from typing import Any, Callable, Optional, Sequence, Set, SupportsIndex, Union
 
 from lightning_gpu_health.callbacks import namespaces
 from lightning_gpu_health.callbacks.hooks import Hooks
-from lightning_gpu_health.callbacks.options import Options
+from lightning_gpu_health.callbacks.options import Options, checked
 from lightning_gpu_health.guard import attempt
-from lightning_gpu_health.judge.gate import Gate, codes
-from lightning_gpu_health.record import arguments
+from lightning_gpu_health.judge.gate import Gate
+
+_STAGES_RUN: Set[str] = set()  # in this process, under gpu-health run
 
 
 class GpuHealth(Hooks):
@@ -26,6 +27,8 @@ class GpuHealth(Hooks):
         ignore: Finding codes to silence.
         alerts: Send a W&B alert for each new warning.
         verbose: Print warnings during training, and the summary at its end.
+        lines: Sample Python stacks, in the loaders' workers too, to name the line behind each finding.
+        user_packages: Installed packages whose lines count as your own.
     """
 
     __module__ = "lightning_gpu_health"  # as pickles name it
@@ -42,25 +45,21 @@ class GpuHealth(Hooks):
         ignore: Sequence[str] = (),
         alerts: bool = False,
         verbose: bool = True,
+        lines: bool = True,
+        user_packages: Sequence[str] = (),
     ) -> None:
-        if gate is not None and not isinstance(gate, Gate):
-            raise TypeError(f"gate must be a Gate, such as Gate(min_busy_fraction=0.8), not {gate!r}")
-        if batch_size_fn is not None and not callable(batch_size_fn):
-            raise TypeError(f"batch_size_fn must be a function of the batch, not {batch_size_fn!r}")
-        ignored = codes("ignore", ignore)
-        for code in set(ignored) & set(gate.fail_on if gate else ()):
-            raise ValueError(f"{code!r} is both in ignore and in the gate's fail_on")
         super().__init__(
-            Options(
-                whole=True,
-                detect_leaks=arguments.flag("detect_leaks", detect_leaks),
-                tune_workers=arguments.flag("tune_workers", tune_workers),
+            checked(
+                detect_leaks=detect_leaks,
+                tune_workers=tune_workers,
                 gate=gate,
-                report_dir=arguments.path("report_dir", report_dir),
+                report_dir=report_dir,
                 batch_size_fn=batch_size_fn,
-                ignore=ignored,
-                alerts=arguments.flag("alerts", alerts),
-                verbose=arguments.flag("verbose", verbose),
+                ignore=ignore,
+                alerts=alerts,
+                verbose=verbose,
+                lines=lines,
+                user_packages=user_packages,
             )
         )
 
@@ -94,7 +93,7 @@ class WorkerTuner(Hooks):
 class AddedGpuHealth(GpuHealth):
     """The one that ``gpu-health run`` adds. It stands back if the script has its own."""
 
-    _rank_as_leader = 1
+    _rank_as_leader, _yields_to_others = 1, True
 
     def __init__(self, marker: str, report_dir: Optional[str]) -> None:
         super().__init__(report_dir=report_dir)
@@ -118,6 +117,8 @@ class AddedGpuHealth(GpuHealth):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stand_in = namespaces.of(trainer).Callback
-        if stage == "fit":
-            attempt(Path(self._marker).touch)
+        attempt(Path(self._marker).touch)
+        if self._startup is not None and not _STAGES_RUN:
+            attempt(self._startup.count_time_before)
+        _STAGES_RUN.add(stage)
         super().setup(trainer, pl_module, stage)

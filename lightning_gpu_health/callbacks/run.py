@@ -1,43 +1,44 @@
-"""The Lightning adapter for one fit(), from our setup hook to its end: it drives a session from the Trainer."""
+"""The Lightning adapter: it drives a session through one call of the Trainer, such as fit()."""
 
 from __future__ import annotations
 
 import time
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Callable, Sequence
 
 from lightning_gpu_health.callbacks import brackets, describe, gating, internals
+from lightning_gpu_health.callbacks.evaluation import EvaluationLoop
 from lightning_gpu_health.callbacks.options import Options
+from lightning_gpu_health.callbacks.startup import Startup
 from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.judge.gate import Gate
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.gpu.device import Device, open_device
 from lightning_gpu_health.measure.loader import TrainingLoaders
 from lightning_gpu_health.measure.probe import Context, Probe
-from lightning_gpu_health.patches import Patches
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import Report, Status
 from lightning_gpu_health.session import Session
 
 now = time.perf_counter
 
-WAIT_FOR_RANKS = 10.0  # seconds at the end, without a gate
-_WAIT_AFTER_AN_ERROR = 0.5
 _BRACKETS_SEEN_BY = 5  # steps
 _SET_UP, _ARMED, _BEGUN, _ENDED = range(4)
 
 
 class Run:
-    def __init__(self, trainer: Any, options: Options, gates: Sequence[Gate], on_end: Callable[[Run], None]) -> None:
-        self.session = Session(trainer.global_rank)
+    def __init__(
+        self, startup: Startup, options: Options, gates: Sequence[Gate], on_end: Callable[[Run], None]
+    ) -> None:
+        trainer = self._trainer = startup.trainer
+        self.session, self.stage = Session(trainer.global_rank), internals.stage_of(trainer)
         self.report: Report | None = None  # the final one
-        self.resumed: dict[str, Any] = {}
-        self._trainer, self._options, self._on_end = trainer, options, on_end
-        self._gates = gating.Gates(trainer, gates) if gates else None
-        self._loop = internals.Loop(trainer)
         self.brackets: brackets.Brackets | None = None  # without them, the phases come from the public hooks
-        self._patches = Patches()
-        self._stage, self._set_up_at = _SET_UP, now()
+        self._startup, self._options, self._on_end = startup, options, on_end
+        self._gates = gating.TrainerGates(trainer, gates) if gates else None
+        self._loop = internals.Loop(trainer) if self.stage == "fit" else EvaluationLoop(trainer, self.stage)
+        self._progress = _SET_UP
 
     def safely(self, method: Callable[..., object], *args: Any) -> None:
         """How every hook calls us."""
@@ -45,17 +46,25 @@ class Run:
 
     def arm(self) -> None:
         """Training starts inside the fit loop, before any hook: its first act is to start the loader's workers."""
-        self._stage = _ARMED
+        self._progress = _ARMED
         if self.session.guard.start(brackets.PROBE, self._loop.check):
             self.brackets = brackets.Brackets(self._trainer, self._loop, self.session)
-            self._patches.put(self._trainer.fit_loop, "run", self._train)
-            self._patches.put(self._trainer.fit_loop, "setup_data", self._set_up_data)
+            self._startup.patches.put(self._loop.lightnings, "run", self._train)
+            self._startup.patches.put(self._loop.lightnings, "setup_data", self._set_up_data)
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self._startup.resumed.update(state)
 
     def _train(self, fit_loop: Callable[[], Any]) -> Any:
-        if self._stage >= _BEGUN:  # a learning-rate finder, inside the run
+        if self._progress >= _BEGUN:  # a learning-rate finder, inside the run
             return fit_loop()
         self.safely(self.begin)
-        result = fit_loop()
+        with (
+            self.brackets.epoch()
+            if self.brackets and self.stage != "fit" and self.session.is_running
+            else nullcontext()
+        ):
+            result = fit_loop()
         self.end("finished")
         return result
 
@@ -66,20 +75,23 @@ class Run:
             self.safely(self.see_loaders)
 
     def begin(self) -> None:
-        if self._stage >= _BEGUN:
+        if self._progress >= _BEGUN:
             return
-        self._stage = _BEGUN
+        self._progress = _BEGUN
         trainer, options, loop, guard = self._trainer, self._options, self._loop, self.session.guard
         root = trainer.strategy.root_device
         device = guard.call("device", open_device, root, guard) or Device(root.type, root.type)
         environment = describe.environment(trainer, device)
         environment.ignored, environment.exact_phases = options.ignored, self.brackets is not None
-        record = Record(environment, rank=trainer.global_rank, tuning=options.tune_workers)
+        record = Record(environment, stage=self.stage, rank=trainer.global_rank)
+        record.tuning, record.startup = options.tune_workers and self.stage == "fit", self._startup.finish()
+        record.startup_seconds = sum(record.startup.values())
+        record.startup.update(self._startup.before)
         loaders = TrainingLoaders(loop, record, describe.local_ranks(trainer))
         wishes = options.detect_leaks, options.max_workers, options.batch_size_fn
-        context = Context(record, phases.PhaseClock(now), device, loop, loaders, *wishes, self.resumed)
-        record.startup_seconds = context.clock.since - self._set_up_at
-        self.session.start(context, list(describe.sinks(trainer, options, environment.run_id)), options.metrics)
+        context = Context(record, phases.PhaseClock(now), device, loop, loaders, self._startup.lines, *wishes)
+        context.resumed, folder = self._startup.resumed, partial(internals.default_report_dir, trainer)
+        self.session.start(context, list(describe.sinks(record, trainer.loggers, options, folder)), options.metrics)
         if self.brackets is not None:
             self.brackets.install()
 
@@ -87,7 +99,7 @@ class Run:
         self.begin()
         if self.session.is_running:
             record = self.session.context.record
-            record.epoch_steps, record.planned_steps = describe.planned_steps(self._trainer)
+            record.epoch_steps, record.planned_steps = self._loop.planned_steps()
             record.environment.loader.reloaded = self._trainer.reload_dataloaders_every_n_epochs > 0
             self.session.tell(Probe.see_loaders)
 
@@ -101,11 +113,12 @@ class Run:
             clock = self.session.context.clock
             phases.Region(clock, category, "closed", clock.root, timed=category is not phases.OTHER).enter()
 
-    def end_step(self, batch: Any, batch_index: int) -> None:
+    def end_step(self, batch: Any, batch_index: int, outputs: Any = None) -> None:
         if not self.session.is_running:
             return
         self.enter(phases.OTHER)
         step, is_first_of_epoch = self._loop.step(batch, batch_index)
+        step.outputs = outputs
         if is_first_of_epoch:
             self.see_loaders()
         if self.session.context.record.steps == _BRACKETS_SEEN_BY:
@@ -122,19 +135,20 @@ class Run:
     def end(self, status: Status, error: BaseException | None = None) -> None:
         """Whatever fails here, the Trainer is left as we found it."""
         session, gates = self.session, self._gates
-        if self._stage == _ENDED:
+        if self._progress == _ENDED:
             if gates is not None and error is not None:
                 gates.cancel()
             return
-        if error is not None or self._stage == _ARMED:
+        if error is not None or self._progress == _ARMED:
             self.safely(self.begin)
-        was_running, self._stage = session.is_running, _ENDED
+        was_running, self._progress = session.is_running, _ENDED
         if was_running:
             session.guard.finish("timing", self._stop, status, error)
         if self.brackets is not None:
             self.brackets.patches.remove()
-        self._patches.remove()
-        path = session.guard.finish("timing", self._conclude, status) if was_running else None
+        self._startup.close()
+        concluded = session.guard.finish("timing", gating.conclude, session, gates) if was_running else None
+        self.report, path = concluded or (None, None)
         if gates is not None and status == "finished":
             gates.enforce_at_the_end(self.report, path, session.exchange)
         elif session.exchange is not None:
@@ -148,15 +162,4 @@ class Run:
             forget()
 
     def _stop(self, status: Status, error: BaseException | None) -> None:
-        self.session.context.record.out_of_memory = describe.is_out_of_memory(error)
-        self.session.stop(status, self._loop.last_axis_step() if self._trainer.loggers else None)
-
-    def _conclude(self, status: Status) -> str | None:
-        gates, exchange = self._gates, self.session.exchange
-        patience = (
-            _WAIT_AFTER_AN_ERROR if status != "finished" else gating.WAIT_FOR_FIGURES if gates else WAIT_FOR_RANKS
-        )
-        self.report, path = self.session.conclude(patience, partial(gates.decide, exchange) if gates else id)
-        if exchange is not None and self._trainer.global_rank and not (gates and status == "finished"):
-            exchange.flush(min(patience, 2.0))
-        return path
+        self.session.stop(status, self._loop.last_axis_step() if self._trainer.loggers else None, error)

@@ -16,7 +16,15 @@ def comparison_text(comparison: Comparison, first: str, second: str) -> str:
     phase, (phase_a, phase_b) = next(iter(comparison.ms_per_step.items()))
     if max(a, b) >= _ALIKE * min(a, b):
         claim += f" {phase} explains {units.percent(min(1.0, (phase_b - phase_a) / (b - a)))} of the difference."
-    rows = {name: pair for name, pair in comparison.ms_per_step.items() if max(pair) >= _SHOWN * max(a, b)}
+        if comparison.line:
+            place, before, after = comparison.line
+            was = "" if before is None else f"from {units.number(before)} "
+            claim += f" The line that grew is {wording.where(place)}, {was}to {units.number(after)} ms a step."
+    rows = {}
+    for name, pair in comparison.ms_per_step.items():
+        if max(pair) >= _SHOWN * max(a, b):
+            rows[name] = pair
+            rows.update({f"  {part}": ms for part, ms in comparison.step_parts.items() if name == "step"})
     rows["all"] = (a, b)
     blocks = [
         f"{terminal.wrap(claim)}\n  A: {wording.as_text(first)}\n  B: {wording.as_text(second)}",

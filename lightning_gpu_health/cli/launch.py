@@ -29,7 +29,9 @@ def launch(script: str, args: Sequence[str], report_dir: str | None) -> int:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         if not os.path.exists(marker):
-            click.echo("gpu-health: no Trainer.fit() ran in the script, so nothing was measured.", err=True)
+            click.echo(
+                "gpu-health: no Trainer.fit() or evaluation ran in the script, so nothing was measured.", err=True
+            )
     return 128 - status if status < 0 else status
 
 

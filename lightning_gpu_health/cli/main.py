@@ -69,7 +69,8 @@ def run_command(report_dir: str | None, script: str, args: tuple[str, ...]) -> N
 @main.command("report")
 @click.argument("path", metavar="REPORT")
 @click.option("--html", "html_path", metavar="FILE", help="Also write it as one HTML page.")
-def report_command(path: str, html_path: str | None) -> None:
+@click.option("--lines", "with_lines", is_flag=True, help="Also list the costliest lines of each phase.")
+def report_command(path: str, html_path: str | None, with_lines: bool) -> None:
     """Show a saved report."""
     report = load_report(path)
     if html_path:
@@ -78,6 +79,8 @@ def report_command(path: str, html_path: str | None) -> None:
         _write(html_path, page(report))
     terminal.show(terminal.summary(report, path, in_full=True))
     terminal.show(wording.which_run(report))
+    if with_lines:
+        terminal.show(f"\n{terminal.lines_table(report)}")
     if html_path:
         terminal.show(f"page: {wording.as_text(html_path)}")
 

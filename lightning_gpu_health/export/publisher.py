@@ -70,7 +70,15 @@ class Publisher:
         return ending.path
 
     def _new(self, findings: Sequence[Finding]) -> list[Finding]:
-        keyed = {(finding.key, finding.evidence.get("step")): finding for finding in findings}  # each stall is news
+        keyed = {_identity(finding): finding for finding in findings}
         new = [finding for key, finding in keyed.items() if key not in self._announced]
         self._announced.update(keyed)
         return new
+
+
+def _identity(finding: Finding) -> object:
+    """Each stall is news. A leak is known by its line, which may come to fill more holders."""
+    evidence = finding.evidence
+    if evidence.get("holder") and evidence.get("line"):
+        return finding.code, evidence["file"], evidence["line"]
+    return finding.key, evidence.get("step")

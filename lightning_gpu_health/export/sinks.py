@@ -14,6 +14,8 @@ from lightning_gpu_health.record.folder import ReportFolder
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.render import html, terminal
 
+_LONG_EVALUATION = 60.0  # seconds; a shorter one that is healthy prints nothing
+
 
 @dataclass
 class Ending:
@@ -72,8 +74,11 @@ class TerminalSink(Sink):
             terminal.show(terminal.during_training(finding, report))
 
     def conclude(self, ending: Ending) -> None:
-        if self._always or ending.report.findings or ending.report.workers.changes:
-            terminal.show(terminal.summary(ending.report, ending.path))
+        report = ending.report
+        if report.stage != "fit" and not report.warnings and report.wall_seconds < _LONG_EVALUATION:
+            return
+        if self._always or report.findings or report.workers.changes:
+            terminal.show(terminal.summary(report, ending.path))
         if self._always and ending.path is None:
             self.say("the report was not saved, so any report in its folder is an earlier one; see the warning above")
 

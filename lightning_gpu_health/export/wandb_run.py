@@ -14,13 +14,27 @@ SECTION = "gpu_health/"
 _AXIS = "trainer/global_step"
 
 
+class WandbRun:
+    """A bare run as a logger. Our rows join the user's next one, so that they use up none of the user's steps."""
+
+    def __init__(self, run: Any) -> None:
+        self.experiment = run
+        self._left_at: int | None = None
+
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        if self.experiment.step == self._left_at:  # the user has logged nothing since, so our last row still waits
+            self.experiment.log({}, commit=True)
+        self.experiment.log({**metrics, _AXIS: step}, commit=False)
+        self._left_at = self.experiment.step
+
+
 class WandbSink(Sink):
     """Tables cost milliseconds, so they go out only on a new warning and at the end."""
 
-    def __init__(self, logger: Any, alerts: bool, with_media: bool) -> None:
+    def __init__(self, logger: Any, section: str, alerts: bool, with_media: bool) -> None:
         self._run, self._alerts, self._with_media, self._step = logger.experiment, alerts, with_media, 0
         prefix = getattr(logger, "_prefix", "")
-        self._section = f"{prefix}{logger.LOGGER_JOIN_CHAR}{SECTION}" if prefix else SECTION
+        self._section = f"{prefix}{logger.LOGGER_JOIN_CHAR}{section}" if prefix else section
         self._own_axis = not getattr(logger, "_wandb_init", {}).get("sync_tensorboard")
         if self._own_axis:  # Lightning defines the axis only for a run that it started itself
             for name in METRICS:
@@ -41,6 +55,8 @@ class WandbSink(Sink):
         media: dict[str, Any] = {"findings": _findings_table(wandb, report)}
         if page is not None:
             media["report"] = wandb.Html(page, inject=False)
+        if ended and report.places:
+            media["lines"] = wandb.Table(columns=list(wording.PLACE_COLUMNS), data=wording.place_rows(report))
         if ended and report.timeline.steps:
             media["time_by_phase"] = _phase_chart(wandb, report)
         row = {self._section + name: value for name, value in media.items()}

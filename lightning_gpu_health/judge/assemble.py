@@ -7,10 +7,10 @@ from datetime import datetime
 from statistics import fmean
 from typing import Mapping, Sequence
 
-from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge import lines, thresholds
 from lightning_gpu_health.judge.findings import judge, rank
 from lightning_gpu_health.judge.ranks import join_findings
-from lightning_gpu_health.record import figures, keys
+from lightning_gpu_health.record import figures, keys, places
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.observed import RankSummary, Record
 from lightning_gpu_health.record.report import FORMAT, Rank, Readings, Report
@@ -23,7 +23,8 @@ def summarise(record: Record) -> RankSummary:
     """Judge one rank."""
     environment, windows = record.environment, record.timeline.steady
     steady, whole = merge(windows), merge(record.timeline.windows)
-    phases = PHASES if environment.exact_phases else _PUBLIC_HOOK_PHASES
+    timed = PHASES if environment.exact_phases else _PUBLIC_HOOK_PHASES
+    phases = [phase for phase in timed if phase != "h2d_copy" or environment.times_copy or whole.phase(phase)]
     findings, recommended = judge(record)
     waited = steady.named(keys.PEER_WAIT)
     row = Rank(
@@ -37,6 +38,7 @@ def summarise(record: Record) -> RankSummary:
         whole=_readings(steady, environment),
         trimmed=trimmed(windows, environment),
         ms_per_step={phase: round(1000 * steady.phase(phase) / steady.steps, 4) for phase in phases if steady.steps},
+        step_parts_ms={part: round(value, 4) for part, value in figures.step_parts(steady, environment).items()},
     )
     return RankSummary(
         row=row,
@@ -47,6 +49,10 @@ def summarise(record: Record) -> RankSummary:
         recommended_workers=recommended,
         step_samples=record.step_samples,
         first_seen={**{str(finding.key): record.steps for finding in findings}, **record.first_seen},
+        places=lines.table(record),
+        in_collectives=lines.in_collectives(record)
+        if environment.world_size > 1 and "DDP" not in environment.strategy
+        else None,
     )
 
 
@@ -83,6 +89,12 @@ def assemble(record: Record, own: RankSummary, others: Mapping[int, RankSummary]
             if name not in probes or probes[name].status != "failed":
                 probes[name] = replace(probe, reason=f"on rank {summary.row.rank}: {probe.reason}")
     wanted = [summary.recommended_workers for summary in summaries if summary.recommended_workers is not None]
+    findings = own.findings
+    if others is not None:
+        findings = rank(join_findings(summaries, "straggler" not in record.environment.ignored))
+    named = [(place.file, place.line) for listed in own.places.values() for place in listed]
+    named += [(finding.evidence.get("file"), finding.evidence.get("line")) for finding in findings]
+    texts = {f"{file}:{line}": record.profile.text(file, line) for file, line in named}
     return Report(
         format=FORMAT,
         status=record.status,
@@ -96,9 +108,7 @@ def assemble(record: Record, own: RankSummary, others: Mapping[int, RankSummary]
         busy_source=own.row.busy_source or "host",
         steps_per_second=joined.steps_per_second,
         samples_per_second=joined.samples_per_second,
-        findings=own.findings
-        if others is None
-        else rank(join_findings(summaries, "straggler" not in record.environment.ignored)),
+        findings=findings,
         workers=replace(record.workers, recommended=max(wanted, default=None)),
         probes=probes,
         gate=None,
@@ -106,6 +116,9 @@ def assemble(record: Record, own: RankSummary, others: Mapping[int, RankSummary]
         ranks=list(rows.values()),
         timeline=record.timeline,
         ended_at=None if record.status == "running" else datetime.now().astimezone().isoformat(timespec="seconds"),
+        stage=record.stage,
+        places=own.places,
+        line_digests={key: places.digest(text) for key, text in texts.items() if text},
     )
 
 

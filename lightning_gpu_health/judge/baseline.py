@@ -24,6 +24,7 @@ def make_baseline(reports: Sequence[tuple[str, Report]]) -> Baseline:
         world_size=first.environment.world_size,
         runs=[_rounded(figures.join_readings([row.trimmed for row in report.ranks])) for _, report in reports],
         ms_per_step={phase: round(median(run.get(phase, 0.0) for run in phases), 3) for phase in phases[0]},
+        stage=first.stage,
     )
     for (name, report), run in zip(reports, baseline.runs):
         problem = why_not_judged(report) or why_not_alike(report, baseline)

@@ -56,6 +56,7 @@ def why_not_judged(report: Report) -> str | None:
 
 def why_not_alike(report: Report, baseline: Baseline) -> str | None:
     for what, here, there in (
+        ("stage", report.stage, baseline.stage),
         ("device", report.environment.device, baseline.device),
         ("busy_source", report.busy_source, baseline.busy_source),
         ("number of ranks", report.environment.world_size, baseline.world_size),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
-from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge import lines, thresholds
 from lightning_gpu_health.record import figures, keys, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.finding import Finding, Severity
@@ -29,9 +29,18 @@ class Evidence:
         self.windows = [window for window in record.timeline.steady if window.first_step >= start]
         self.whole = merge(self.windows)
         self.onset = onset
+        self.loading_grows = False  # memory, so that more workers would make it worse
 
     def since(self, step: int) -> list[Window]:
         return [window for window in self.windows if window.first_step >= step]
+
+    def blame(self, phase: str, wanted: Callable[[str], bool] | None = None, since: int = 0) -> lines.Blame:
+        """The lines of a phase, or of the parts of it that are `wanted`."""
+        windows, profile = self.since(since) or self.windows, self.record.profile
+        samples = profile.between(profile.slice_start(windows[0].first_step)) if windows else {}
+        if not lines.were_sampled(samples, merge(windows)):
+            return lines.Blame()
+        return lines.blame(self.record, samples, phase, wanted)
 
     def weigh(self, seconds: Seconds, smallest: float = thresholds.SMALLEST_COST, last_of: int = 2) -> Cost | None:
         """The cost, if it is worth a note. It is over if the last of `last_of` parts of the run is free of it."""
@@ -98,7 +107,19 @@ class Cost:
     def in_all(self) -> str:
         return f"{units.duration(self.seconds)} of {units.duration(self.wall)} after warm-up"
 
-    def finding(self, code: str, phase: str, message: str, summary: str, fix: str, **evidence: Any) -> Finding:
+    def finding(
+        self,
+        code: str,
+        phase: str,
+        message: str,
+        summary: str,
+        fix: str,
+        blame: lines.Blame | None = None,
+        **evidence: Any,
+    ) -> Finding:
+        if blame is not None:
+            summary += blame.remark("loading" if phase == "data_wait" and code != "gc_pauses" else "it")
+            evidence = {**blame.evidence(), **evidence}
         if self.lasting < thresholds.NOTE_SHARE:
             summary += "; it did not keep recurring"
             fix = "nothing, unless it returns"

@@ -16,11 +16,15 @@ from lightning_gpu_health.record.report import ENOUGH_STEPS
 _MODULES = (
     "slowdown",
     "leaks",
+    "memory",
     "loading",
     "too_many_workers",
     "overheads",
     "device",
+    "idle",
+    "recompiles",
     "straggler",
+    "startup",
 )
 _DECLARED = (value for name in _MODULES for value in vars(import_module(f"{__package__}.{name}")).values())
 RULES = {rule.code: rule for rule in _DECLARED if isinstance(rule, Rule)}
@@ -30,8 +34,15 @@ CODES = tuple(RULES)
 def judge(record: Record) -> tuple[list[Finding], int | None]:
     """The ranked findings, and the recommended number of workers."""
     evidence = Evidence(record)
-    is_timed = record.timeline.steps >= ENOUGH_STEPS and evidence.whole.wall > 0
-    found = [finding for rule in RULES.values() if is_timed or not rule.about_speed for finding in rule.find(evidence)]
+    whole, is_long = evidence.whole, record.timeline.steps >= ENOUGH_STEPS and evidence.whole.wall > 0
+    is_timed = is_long or (whole.steps >= thresholds.SHORT_RUN_STEPS and whole.wall >= thresholds.SHORT_RUN_SECONDS)
+    found = [
+        finding
+        for rule in RULES.values()
+        if not rule.about_speed or is_long or (is_timed and rule.code != "slowdown")
+        for finding in rule.find(evidence)
+        if not rule.about_speed or is_long or (finding.lost_fraction or 0) >= thresholds.PLAIN_SHARE
+    ]
     found = [finding for finding in found if finding.code not in record.environment.ignored]  # so it explains nothing
     found = [finding for finding in found if not _is_already_said(finding, found)]
     fewer = (
@@ -44,7 +55,17 @@ def judge(record: Record) -> tuple[list[Finding], int | None]:
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda f: (not f.is_warning, f.lost_fraction is None, -(f.lost_fraction or 0)))
+    def order(one: Finding) -> tuple[object, ...]:
+        is_fatal = RULES[one.code].is_fatal
+        return (
+            not one.is_warning,
+            one.code != "crash",
+            not is_fatal,
+            one.lost_fraction is None,
+            -(one.lost_fraction or 0),
+        )
+
+    return sorted(findings, key=order)
 
 
 def as_symptom(finding: Finding, cause: str) -> Finding:
@@ -53,7 +74,7 @@ def as_symptom(finding: Finding, cause: str) -> Finding:
 
 def is_urgent(finding: Finding) -> bool:
     """Whether to say it during training. A printed line cannot be taken back, so it must be beyond doubt."""
-    if not finding.is_warning:
+    if not finding.is_warning or not RULES[finding.code].is_live:
         return False
     if finding.code == "slowdown":
         return bool(finding.evidence["factor"] >= thresholds.SLOWDOWN_LIVE)
@@ -77,6 +98,11 @@ def _one_warning_per_cause(findings: list[Finding]) -> list[Finding]:
             settled[index] = as_symptom(symptom, cause.code)
             if cause.code == "graph_leak" and symptom.code == "slowdown":  # only then does a leak cost time
                 settled[settled.index(cause)] = replace(cause, lost_fraction=symptom.lost_fraction)
+            elif {cause.code, symptom.code} == {"gc_pauses", "input_bound"}:  # the one fix ends both costs
+                both = min(1.0, (cause.lost_fraction or 0) + (symptom.lost_fraction or 0))
+                summary = f"{cause.evidence['summary']}; the gain includes {symptom.code}, which has the same source"
+                joined = replace(cause, lost_fraction=both, evidence={**cause.evidence, "summary": summary})
+                settled[settled.index(cause)] = joined
     return settled
 
 

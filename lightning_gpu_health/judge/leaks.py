@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Callable, Iterator
 
 from lightning_gpu_health.judge import thresholds
@@ -29,13 +30,51 @@ def graph_leak(evidence: Evidence) -> Iterator[Finding]:
 
 @rule(_DETECTOR, about_speed=False)
 def tensor_growth(evidence: Evidence) -> Iterator[Finding]:
-    return _worst(evidence.record, _tensor_growth, with_graphs=False)
+    record, kept = evidence.record, evidence.record.kept_predictions
+    if kept and (_held(kept) >= thresholds.WASTED_BYTES or record.out_of_memory):
+        message = "Trainer.predict keeps every prediction, in order to return them"
+        fix = "pass return_predictions=False, and write each batch out with a BasePredictionWriter"
+        yield _finding("tensor_growth", True, kept, record, message, f"{units.size(_held(kept))} kept", fix)
+    yield from _worst(record, _tensor_growth, with_graphs=False)
 
 
 def _worst(record: Record, judge: Callable[[Growth, Record], Finding | None], with_graphs: bool) -> Iterator[Finding]:
     growths = sorted(record.growths, key=lambda growth: -(growth.bytes_per_step or 0))
     found = (judge(growth, record) for growth in growths if bool(growth.graphs) == with_graphs)
-    yield from sorted(filter(None, found), key=lambda finding: not finding.is_warning)[:_MOST_FINDINGS]
+    by_line: dict[object, list[Finding]] = {}
+    for one in sorted(filter(None, found), key=lambda finding: not finding.is_warning):
+        by_line.setdefault(
+            (one.evidence["file"], one.evidence["line"]) if one.evidence["line"] else id(one), []
+        ).append(one)
+    yield from map(_as_one, list(by_line.values())[:_MOST_FINDINGS])
+
+
+def _as_one(alike: list[Finding]) -> Finding:
+    """One line, in a layer that is used several times, is one fault."""
+    first = min(alike, key=lambda one: (not one.is_warning, str(one.evidence["holder"])))
+    if len(alike) == 1:
+        return first
+    rate = sum(one.evidence["bytes_per_step"] or 0 for one in alike)
+    summary = f"{first.evidence['summary']}; the same line fills {units.count(len(alike) - 1, 'more holder')}"
+    holders = [one.evidence["holder"] for one in alike]
+    return replace(
+        first, evidence={**first.evidence, "summary": summary, "bytes_per_step": rate or None, "holders": holders}
+    )
+
+
+def _why_now(growth: Growth, record: Record) -> str | None:
+    """Why a warning need not wait for the run's end. One that was printed cannot be taken back."""
+    rate, in_epoch = growth.bytes_per_step or 0, (record.epoch_steps or record.planned_steps or 0) - growth.steps
+    if growth.epochs >= thresholds.OUTLIVED_EPOCHS:
+        return f"it has outlived {growth.epochs} epochs"
+    if growth.store.is_certain or growth.reused:
+        return "nothing in your code empties it"
+    fills = growth.steps_until_full is not None and growth.steps_until_full <= in_epoch
+    is_large = (
+        _held(growth) >= thresholds.NOTABLE_GROWTH
+        and _held(growth) + rate * max(0, in_epoch) >= thresholds.HUGE_EPOCH_BYTES
+    )
+    return "it takes too much memory before the epoch ends" if fills or is_large else None
 
 
 def _is_endless(growth: Growth, record: Record) -> bool:
@@ -108,10 +147,13 @@ def _finding(code: str, serious: bool, growth: Growth, record: Record, message: 
     summary = held + (" so far" if record.status == "running" else "")
     if growth.bytes_per_step:
         summary += f", growing by {units.size(growth.bytes_per_step)} a step"
+    if serious and record.status == "running" and growth is not record.kept_predictions:
+        why = _why_now(growth, record)
+        serious, summary = bool(why), summary + (f"; {why}" if why else "")
     if record.out_of_memory and growth.growing:
         serious, summary = True, summary + " when the run ran out of memory"
     elif serious and growth.steps_until_full is not None and growth.steps_until_full < _FAR_OFF:
-        summary += f"; memory lasts about {float(f'{growth.steps_until_full:.2g}'):,.0f} more steps"
+        summary += f"; memory lasts about {units.rough(growth.steps_until_full)} more steps"
     speed = "every backward pass walks them, so steps slow down" if growth.reused else "a leak like this costs no time"
     return Finding(
         code,

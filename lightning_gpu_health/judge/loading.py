@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
-from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter, without_gc
-from lightning_gpu_health.judge.rule import probe, rule, same_phase, signal
+from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, without_gc
+from lightning_gpu_health.judge.lines import Blame
+from lightning_gpu_health.judge.patterns import cheaper_loading
+from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase, signal
 from lightning_gpu_health.judge.workers import Loading, diagnose, recommend, whole_cores
-from lightning_gpu_health.record import keys, units
+from lightning_gpu_health.record import keys, places, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from lightning_gpu_health.record.window import merge
@@ -30,7 +32,7 @@ def _settled_at(evidence: Evidence) -> int:
 
 def recommended_workers(evidence: Evidence) -> int | None:
     workers = evidence.record.workers.final
-    if workers is None or not evidence.windows or evidence.record.tuner_is_done:
+    if workers is None or not evidence.windows or evidence.record.tuner_is_done or evidence.loading_grows:
         return workers
     cost = _input_cost(evidence)
     lasts = cost is not None and cost.lasting >= thresholds.NOTE_SHARE
@@ -64,7 +66,7 @@ def _input_cost(evidence: Evidence) -> Cost | None:
     return cost
 
 
-@rule()
+@rule(explains={"gc_pauses": same_line})
 def input_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, loading = _input_cost(evidence), loading_now(evidence)
     record, name = evidence.record, evidence.environment.loader.name
@@ -84,12 +86,17 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         doing = "the loader uses the GPU itself"
     elif loading.in_process and loading.cause != "pin_memory":
         doing = "the workers keep up, and the time goes to taking their batches"
+    parts = ("",) if loading.in_process else ("", places.WORKERS)
+    blame = evidence.blame("data_wait", parts.__contains__, since=evidence.onset or 0)
+    kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
+    who = kind if evidence.environment.device_type == "cpu" else "the GPU"
     yield cost.finding(
         "input_bound",
         "data_wait",
-        f"{waiter(evidence.environment)} waits for the training loader" + (f" {name}" if name else ""),
+        f"{who} waits for the {kind} loader" + (f" {name}" if name else ""),
         f"{cost.per_step()}; {doing}",
-        _input_fix(evidence, loading),
+        _input_fix(evidence, loading, blame),
+        blame,
         cause=loading.cause,
         loader=name,
         wait_ms=1000 * cost.seconds / cost.steps,
@@ -100,26 +107,42 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _input_fix(evidence: Evidence, loading: Loading) -> str:
-    record, environment = evidence.record, evidence.environment
-    now, wanted = record.workers.final, recommended_workers(evidence)
-    cheaper = {
+def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
+    """How to make loading cheaper, and whether that would end the wait."""
+    known, share = cheaper_loading(blame)
+    if known and loading.cause != "pin_memory":
+        return known, share >= thresholds.ENDS_THE_WAIT
+    leader = blame.leader
+    if leader and loading.cause in ("cpu", "unknown"):
+        what = "this line" if leader.file else leader.call
+        return f"make {what} cheaper, or do its work once, before training", leader.share >= thresholds.ENDS_THE_WAIT
+    return {
         "cpu": "make loading cheaper: decode, resize or tokenise the samples ahead of time",
         "storage": "move the data to faster storage, or make it small enough for the page cache",
         "blocked": "find the network call, lock or sleep in the data set; copy remote data to a local disk",
         "pin_memory": "return fewer, larger tensors and fewer bytes (uint8) from collate_fn, or try pin_memory=False",
         "unknown": "time the data set's __getitem__ and collate_fn on their own",
-    }[loading.cause]
+    }[loading.cause], False
+
+
+def _input_fix(evidence: Evidence, loading: Loading, blame: Blame) -> str:
+    record, environment = evidence.record, evidence.environment
+    now, wanted = record.workers.final, recommended_workers(evidence)
+    cheaper, comes_first = _cheaper(loading, blame)
     if environment.loader_uses_gpu and not now:
         return f"speed up the loader: {OFF_THE_GPU}"
     if loading.cause == "pin_memory":
         return cheaper
     if now is None or wanted is None:
         return f"{cheaper}; or prepare batches ahead, as a DataLoader with workers does"
+    if loading.in_process and comes_first:
+        return cheaper
     if loading.in_process:
         return "return fewer, larger tensors from collate_fn, and time the sampler; data in memory needs no workers"
     if loading.pinned_to:
         return "let the workers use more cores"
+    if evidence.loading_grows:
+        return f"{cheaper}; add workers only once loading has stopped filling memory (see host_memory_growth)"
     if wanted <= now:
         full = loading.cause == "cpu" and now >= whole_cores(environment)
         why = f"all {units.count(whole_cores(environment), 'core')} are in use" if full else record.tuner_note
@@ -137,8 +160,12 @@ def _input_fix(evidence: Evidence, loading: Loading) -> str:
         setting += f"; over several epochs, workers would lose the cache ({environment.loader.cache}) with each"
     if record.tuner_note:
         setting += "; not done for you, because " + re.sub(r"(?<=num_workers=)\d+", str(wanted), record.tuner_note)
-    elif environment.loader.kind == "map" and not record.tuning and loading.cause != "storage":
-        setting += ", or use GpuHealth(tune_workers=True)"
+    elif (
+        environment.loader.kind == "map" and not record.tuning and loading.cause != "storage" and record.stage == "fit"
+    ):
+        setting += f", or use {'GpuHealth' if environment.has_trainer else 'watch'}(tune_workers=True)"
+    if comes_first and loading.cause != "storage":
+        return f"{cheaper}; or {setting}"
     return f"{cheaper}; to overlap reading with the step, {setting}" if loading.cause == "storage" else setting
 
 
@@ -180,6 +207,7 @@ def prefetch_draining(evidence: Evidence) -> Iterator[Finding]:
             f"a batch takes {units.number(ratio)} times as long to make as to use",
             "phase": "data_wait",
             "producer_ratio": ratio,
+            **evidence.blame("data_wait").evidence(),
         },
     )
 
@@ -199,7 +227,8 @@ def epoch_start_stall(evidence: Evidence) -> Iterator[Finding]:
         fix = "shorten what the sampler and the data set do before their first batch, or make epochs longer"
     each = cost.seconds / max(1.0, evidence.whole.total(keys.EPOCHS))
     summary = f"{units.duration(each)} before each epoch's first step, {cost.in_all()}"
-    yield cost.finding("epoch_start_stall", "epoch_start", "each epoch starts with a wait", summary, fix, seconds=each)
+    message, blame = "each epoch starts with a wait", evidence.blame("epoch_start")
+    yield cost.finding("epoch_start_stall", "epoch_start", message, summary, fix, blame, seconds=each)
 
 
 @rule(probe("host"), signal(keys.PROCESS.queued), explains=dict.fromkeys(("input_bound", "idle_in_step"), same_phase))

@@ -6,15 +6,17 @@ from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter
-from lightning_gpu_health.judge.rule import probe, rule, same_phase
-from lightning_gpu_health.record import keys, units
+from lightning_gpu_health.judge.lines import Blame
+from lightning_gpu_health.judge.patterns import cheaper_loading
+from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase
+from lightning_gpu_health.record import keys, places, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
 
 
-def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str, str, Cost]]:
-    """Each costly ``kind:Name.part``, summed by name, with its costliest part."""
+def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str, str, Cost, Blame]]:
+    """Each costly ``kind:Name.part``, summed by name, with its costliest part and its lines."""
     parts = evidence.whole.named(kind)
     by_name: dict[str, list[keys.Key]] = {}
     for key in sorted(parts, key=parts.__getitem__, reverse=True):
@@ -22,7 +24,7 @@ def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str
     for name, own in by_name.items():
         cost = evidence.lost(phase, lambda window, own=own: sum(map(window.total, own)))  # type: ignore[misc]
         if cost:
-            yield name, own[0].rpartition(".")[2], cost
+            yield name, own[0].rpartition(".")[2], cost, evidence.blame(phase, own.__contains__)
 
 
 @rule()
@@ -39,9 +41,8 @@ def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
             f"; Lightning casts the batch on the host, for {units.duration(whole.total(keys.CAST) / whole.steps)}"
         )
     message = f"{waiter(environment)} waits for each batch to be copied"
-    yield cost.finding(
-        "h2d_bound", "h2d_copy", message, summary, _copy_fix(environment, pinned, casting), pinned=pinned
-    )
+    fix = _copy_fix(environment, pinned, casting)
+    yield cost.finding("h2d_bound", "h2d_copy", message, summary, fix, evidence.blame("h2d_copy"), pinned=pinned)
 
 
 def _copy_fix(environment: Environment, pinned: bool, casting: bool) -> str:
@@ -69,17 +70,17 @@ def _copy_fix(environment: Environment, pinned: bool, casting: bool) -> str:
 @rule()
 def slow_logger(evidence: Evidence) -> Iterator[Finding]:
     every = max(1, evidence.environment.log_every_n_steps)
-    for name, _, cost in _named(evidence, keys.LOGGER, "logging"):
+    for name, _, cost, blame in _named(evidence, keys.LOGGER, "logging"):
         # Enough to bring it down to the share at which we stop mentioning it.
         wanted = every * max(2, round(cost.share / (1 - min(cost.share, 0.99)) / thresholds.NOTE_SHARE + 0.5))
         fix = f"set Trainer(log_every_n_steps={wanted}) (now {every}), or have the logger send from a thread"
         message = f"{waiter(evidence.environment)} waits for the logger {name}"
-        yield cost.finding("slow_logger", "logging", message, cost.per_step(), fix, name=name)
+        yield cost.finding("slow_logger", "logging", message, cost.per_step(), fix, blame, name=name)
 
 
 @rule()
 def slow_callback(evidence: Evidence) -> Iterator[Finding]:
-    for name, hook, cost in _named(evidence, keys.CALLBACK, "callbacks"):
+    for name, hook, cost, blame in _named(evidence, keys.CALLBACK, "callbacks"):
         bar = evidence.environment.progress_bar
         if name in bar[:1] and "RichProgressBar" in bar:  # its refresh_rate does not spare it the work of each step
             fix = "use TQDMProgressBar(refresh_rate=50) in its place"
@@ -89,17 +90,17 @@ def slow_callback(evidence: Evidence) -> Iterator[Finding]:
             fix = f"do the work in {name}.{hook} less often, or in another thread or process"
         message = f"{waiter(evidence.environment)} waits for the callback {name}"
         summary = f"{cost.in_all()}, mostly in {hook}"
-        yield cost.finding("slow_callback", "callbacks", message, summary, fix, name=name, hook=hook)
+        yield cost.finding("slow_callback", "callbacks", message, summary, fix, blame, name=name, hook=hook)
 
 
 @rule()
 def slow_hook(evidence: Evidence) -> Iterator[Finding]:
-    for hook, _, cost in _named(evidence, keys.HOOK, "callbacks"):
+    for hook, _, cost, blame in _named(evidence, keys.HOOK, "callbacks"):
         fix = f"do the work in {hook} less often, or in another thread or process"
         if hook == "on_before_batch_transfer":
             fix = "move its work into the data set or collate_fn, where workers can do it"
         message = f"{waiter(evidence.environment)} waits for the hook {hook}"
-        yield cost.finding("slow_hook", "callbacks", message, cost.in_all(), fix, name=hook)
+        yield cost.finding("slow_hook", "callbacks", message, cost.in_all(), fix, blame, name=hook)
 
 
 @rule()
@@ -110,7 +111,7 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
         if evidence.environment.can_save_async:
             fix += ", or save in the background with Trainer(plugins=[AsyncCheckpointIO()])"
         message = f"{waiter(evidence.environment)} waits while checkpoints are saved"
-        yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix)
+        yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix, evidence.blame("checkpoint"))
 
 
 @rule()
@@ -122,7 +123,10 @@ def slow_validation(evidence: Evidence) -> Iterator[Finding]:
         if "validation" in evidence.environment.gpu_phases:
             fix = f"speed up the validation loader (val_dataloader): {OFF_THE_GPU}"
         message = f"{waiter(evidence.environment)} waits for the validation loader"
-        yield cost.finding("slow_validation", "validation", message, summary, fix)
+        blame = evidence.blame("validation", (keys.VALIDATION_WAIT, places.WORKERS).__contains__)
+        if known := cheaper_loading(blame)[0]:
+            fix = f"{known}; or {fix}"
+        yield cost.finding("slow_validation", "validation", message, summary, fix, blame)
 
 
 @rule(echoes=True)
@@ -144,10 +148,18 @@ def slow_loop(evidence: Evidence) -> Iterator[Finding]:
             "log fewer metrics with on_step=True or sync_dist=True, since Lightning computes them here; "
             "then time any plugin or strategy of your own"
         )
-    yield cost.finding("slow_loop", "other", f"{waiter(evidence.environment)} waits for Lightning's loop", summary, fix)
+    message = f"{waiter(evidence.environment)} waits for Lightning's loop"
+    if not evidence.environment.has_trainer:
+        message, fix = f"{waiter(evidence.environment)} waits between passes over the loader", "do less there"
+    yield cost.finding("slow_loop", "other", message, summary, fix, evidence.blame("other", "".__eq__))
 
 
-@rule(probe("collector"), explains={"idle_in_step": same_phase})
+def _outweighs(cause: Finding, symptom: Finding) -> bool:
+    """A warning about the loader has the better fix, so it stays."""
+    return same_line(cause, symptom) and not symptom.is_warning
+
+
+@rule(probe("collector"), explains={"idle_in_step": same_phase, "input_bound": _outweighs})
 def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
     pauses = evidence.whole.named(keys.GC)
     if not pauses:
@@ -165,4 +177,5 @@ def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
     if cost:
         fix = "call gc.freeze() once set-up is done, make fewer small objects per batch, and drop any gc.collect()"
         summary = f"{cost.in_all()}, mostly during {phase}"
-        yield cost.finding("gc_pauses", phase, "Python's garbage collector takes the time", summary, fix)
+        blame = evidence.blame(phase, places.COLLECTOR.__eq__)
+        yield cost.finding("gc_pauses", phase, "Python's garbage collector takes the time", summary, fix, blame)

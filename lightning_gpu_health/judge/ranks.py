@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Sequence
 
-from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge import lines, thresholds
 from lightning_gpu_health.judge.findings import RULES, as_symptom
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.finding import Finding
@@ -44,10 +44,12 @@ def join_findings(summaries: Sequence[RankSummary], with_stragglers: bool = True
         if is_own and worst.lost_fraction and _spares_a_rank(summaries, worst, ranks):
             phase = worst.evidence.get("phase", "step")
             summary = f"{worst.code} on {units.rank_list(ranks)} only: {worst.evidence['summary']}"
-            stragglers.append(_straggler(summaries, rank, phase, worst.lost_fraction, summary, worst.fix, ranks))
+            found = _straggler(summaries, rank, phase, worst.lost_fraction, summary, worst.fix, ranks)
+            line = {name: worst.evidence[name] for name in lines.Blame().evidence() if name in worst.evidence}
+            stragglers.append(replace(found, evidence={**found.evidence, **line}))
             worst = as_symptom(worst, "straggler")
         joined.append(worst)
-    lagging = _from_step_samples(summaries) if with_stragglers else None
+    lagging = _from_step_samples(summaries) or _from_collectives(summaries) if with_stragglers else None
     if lagging and not any(one.evidence["phase"] == lagging.evidence["phase"] for one in stragglers):
         phase = lagging.evidence["phase"]
         shared = next(
@@ -118,6 +120,21 @@ def _from_step_samples(summaries: Sequence[RankSummary]) -> Finding | None:
     return replace(finding, severity="note") if rotates and lost < thresholds.ROTATING_SHARE else finding
 
 
+def _from_collectives(summaries: Sequence[RankSummary]) -> Finding | None:
+    """Sharded ranks meet all through the step, so their steps are equally long. The slow one waits least in them."""
+    ready = [one for one in summaries if one.in_collectives is not None and (one.row.steps or 0) >= ENOUGH_STEPS]
+    if len(ready) < 2:
+        return None
+    slow, *others = sorted(ready, key=lambda one: one.in_collectives or 0.0)
+    lag = ((others[0].in_collectives or 0.0) - (slow.in_collectives or 0.0)) * slow.row.ms_per_step["step"]
+    period = sum(slow.row.ms_per_step.values())
+    in_loading = any(abs(one.row.ms_per_step["step"] - slow.row.ms_per_step["step"]) > lag / 2 for one in others)
+    if lag < max(_SMALLEST_LAG_MS, thresholds.WARNING_SHARE * period) or in_loading:
+        return None
+    summary = f"the others wait {units.number(lag)} ms longer in collectives, of {units.number(period)} ms"
+    return _straggler(summaries, slow.row.rank, "step", lag / period, summary, _FIXES["step"], [slow.row.rank])
+
+
 def _straggler(
     summaries: Sequence[RankSummary],
     rank: int,
@@ -131,4 +148,16 @@ def _straggler(
     host = next(rank_summary.row.host for rank_summary in summaries if rank_summary.row.rank == rank)
     who = "a different rank in each step" if rotates else f"rank {rank} on {host}"
     evidence = {"summary": summary, "rank": rank, "phase": phase, "ranks": ranks, "rotates": rotates}
+    evidence.update((lines.Blame() if rotates else _slow_ranks_lines(summaries, rank, phase)).evidence())
     return Finding("straggler", "warning", f"the other ranks wait for {who}, in {phase}", fix, lost, evidence)
+
+
+def _slow_ranks_lines(summaries: Sequence[RankSummary], rank: int, phase: str) -> lines.Blame:
+    """What its lines take beyond those of the rank that waits most."""
+    slow = next(one for one in summaries if one.row.rank == rank)
+    fast = max((one for one in summaries if one is not slow), key=lambda one: one.row.peer_wait_fraction or 0.0)
+    theirs, its = (
+        [(place, place.share * one.row.ms_per_step.get(phase, 0.0)) for place in one.places.get(phase, ())]
+        for one in (fast, slow)
+    )
+    return lines.Blame(lines.shares_of(lines.growth(theirs, its)))

@@ -25,21 +25,27 @@ class Rule:
     explains: Mapping[str, Explains] = field(default_factory=dict)  # by the symptom's code
     about_speed: bool = True  # so it waits for enough steps, and needs the phases
     echoes: bool = False  # a rank that waits for another has it too, so it does not say who is slow
+    is_live: bool = True  # a warning may be printed during the run
+    is_fatal: bool = False  # it ends a run, so it comes before what only costs time
 
     def why_blind(self, report: Report) -> str | None:
         needs = (*self.needs, exact_phases) if self.about_speed else self.needs
         return next(filter(None, (need(report) for need in needs)), None)
 
 
-def rule(
-    *needs: Need, explains: Mapping[str, Explains] | None = None, about_speed: bool = True, echoes: bool = False
-) -> Callable[[Find], Rule]:
+def rule(*needs: Need, explains: Mapping[str, Explains] | None = None, **traits: bool) -> Callable[[Find], Rule]:
     """The function's name is the finding's code."""
-    return lambda find: Rule(find.__name__, find, needs, explains or {}, about_speed, echoes)
+    return lambda find: Rule(find.__name__, find, needs, explains or {}, **traits)
 
 
 def same_phase(cause: Finding, symptom: Finding) -> bool:
     return cause.evidence.get("phase") == symptom.evidence.get("phase")
+
+
+def same_line(cause: Finding, symptom: Finding) -> bool:
+    """Or, where no line is the user's, the same part of a library."""
+    first, second = ([one.evidence.get(name) for name in ("file", "line", "call")] for one in (cause, symptom))
+    return first[:2] == second[:2] if first[0] else bool(first[2]) and first == second
 
 
 def exact_phases(report: Report) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import median
 from typing import Iterator, Sequence
 
-from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge import lines, thresholds
 from lightning_gpu_health.judge.costs import Evidence
 from lightning_gpu_health.judge.rule import rule
 from lightning_gpu_health.record import keys, units
@@ -83,11 +83,14 @@ def _slowdown(evidence: Evidence) -> Finding | None:
         f"{units.duration(usual)} a step {'became' if shape == 'step' else 'grew to'} {units.duration(_pace(after))}, "
         f"{'at' if shape == 'step' else 'from'} step {onset:,}; the phase that grew most is {phase}"
     )
+    blame = lines.grown(evidence.record, phase, before, after)
+    summary += blame.remark("its growth")
+    what = "this line" if blame.leader and blame.leader.file else phase
     return Finding(
         "slowdown",
         "warning" if sustained and not more_work else "note",
         f"steps became {units.number(ratio)} times slower",
-        f"nothing: {more_work}" if more_work else _FIXES[shape].format(phase=phase, step=onset),
+        f"nothing: {more_work}" if more_work else _FIXES[shape].format(phase=what, step=onset),
         None if more_work else min(1.0, max(0.0, lost)),
         {
             "summary": summary + (f"; meanwhile {', and '.join(changed)}" if changed else ""),
@@ -96,6 +99,7 @@ def _slowdown(evidence: Evidence) -> Finding | None:
             "phase": phase,
             "factor": ratio,
             "changed": changed,
+            **blame.evidence(),
         },
     )
 

@@ -16,6 +16,15 @@ BLOCKED = 0.3
 READ_BYTES_PER_STEP = 8192
 READING_SAMPLES = 0.15  # reads recur, unlike an import's
 
+LEADING_SHARE = 0.35  # of a cost, for one line to be named
+FEWEST_SAMPLES = 8
+SAMPLED_SHARE = 0.4  # of the time must have samples that stand for it
+ENDS_THE_WAIT = 0.5  # a line with this share of loading comes before more workers
+
+STARTUP_SECONDS, STARTUP_SHARE, STARTUP_NOTE_SECONDS = 5.0, 0.25, 30.0
+# A run of fewer steps than usual is judged if it has this much after warm-up, and then only for what is plain.
+SHORT_RUN_STEPS, SHORT_RUN_SECONDS, PLAIN_SHARE = 8, 3.0, 0.3
+
 WORKER_HEADROOM = 1.15
 MOST_WORKERS = 32
 STORAGE_WORKERS = 2
@@ -30,6 +39,9 @@ CORES_IN_USE = 0.75
 
 THROTTLED_SHARE = 0.25
 PAUSES = 2  # so many long steps are recompiles or hiccups, and no pattern
+FEWEST_TRACES = 3
+BUSY_RUN, LITTLE_MEMORY = 0.7, 0.3
+RECOMPILES, NEW_SHAPES = 3, 10  # after warm-up
 JETSON_SAMPLES_PER_SECOND = 20
 
 SLOWDOWN_NOTE = 1.15
@@ -47,6 +59,10 @@ HUGE_EPOCH_BYTES = 300e6
 NOTABLE_BYTES_PER_STEP = 10e3
 SERIOUS_BYTES_PER_STEP = 50e3
 SERIOUS_BYTES = 200e6
+WASTED_BYTES = 250e6
+NOTABLE_GROWTH, NOTABLE_FILES = 48e6, 24
+SHARED_MEMORY_SHARE = 0.8
+OUTLIVED_EPOCHS = 3  # during the run, since some piles are emptied every second epoch
 
 GATE_BLOCKS = 10
 CLEARLY_FASTER = 1.05

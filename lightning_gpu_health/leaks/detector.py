@@ -17,7 +17,7 @@ from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.leaks import graphs, heap, objects
 from lightning_gpu_health.leaks.census import Census, Holding
 from lightning_gpu_health.leaks.sentinel import Sentinel
-from lightning_gpu_health.leaks.source import Target, find_store
+from lightning_gpu_health.leaks.source import Target, find_store, store_of_cache
 from lightning_gpu_health.leaks.track import Level, Moment, Track
 from lightning_gpu_health.record.observed import Growth, Store
 
@@ -153,7 +153,10 @@ class LeakDetector:
         if track.chain or (track.rises and self._is_piling(track)):
             if track.store is None:
                 captor = [holding.owner.value] if type(holding.owner.value) is types.FunctionType else []
-                store = find_store(_target(holding, track), census.classes, [*captor, *census.functions])
+                target = Target.of(holding, track.top.attached > 0, track.chain is not None)
+                store = store_of_cache(holding.owner.value) or find_store(
+                    target, census.classes, [*captor, *census.functions]
+                )
                 track.store = replace(store, bounded=store.bounded or holding.capped)
                 track.metric = holding.owner.path if objects.derives(type(holding.owner.value), Metric) else None
             self._growths[path] = self._describe(path, track)
@@ -186,7 +189,7 @@ class LeakDetector:
         ]
         per_step = max(1.0, (top.attached - first.attached) / steps)
         return Growth(
-            holder=path,
+            holder=objects.plain_path(path),
             kind="metric" if track.metric else "chain" if track.chain else "pile",
             graphs=steps if track.chain else round(top.attached / per_step) if rate else 0,
             steps=steps,
@@ -209,17 +212,3 @@ class LeakDetector:
             if (proven and track.chain and track.unsure) or (track.metric and track.metric in metrics):
                 del self._growths[path]
             metrics.add(track.metric)
-
-
-def _target(holding: Holding, track: Track) -> Target:
-    owner = holding.owner
-    names = frozenset(name for name in (holding.name, holding.inner_name) if name and name.isidentifier())
-    is_instance = not issubclass(type(owner.value), (type, types.ModuleType, types.FunctionType))
-    return Target(
-        names=names,
-        owner=type(owner.value) if is_instance and len(names) < 2 else None,
-        bare=not is_instance,
-        attached=track.top.attached > 0,
-        chain=track.chain is not None,
-        metric_names=frozenset(owner.metric),
-    )

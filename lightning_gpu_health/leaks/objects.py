@@ -7,6 +7,7 @@ descriptors are used here.
 from __future__ import annotations
 
 import functools
+import gc
 import types
 from collections import deque
 from contextlib import suppress
@@ -30,6 +31,8 @@ _LIBRARIES = {
     *("_pytest", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_gpu_health"),
 }
 _TYPE = vars(type)
+LRU_CACHE: Any = type(functools.lru_cache(len))
+_CACHE = "<cache>"
 
 
 _known: dict[tuple[object, int], tuple[type, Any]] = {}
@@ -101,6 +104,11 @@ def attributes(owner: Any) -> list[tuple[str, Any]]:
             with suppress(ValueError):  # an empty cell
                 found.append((name, cell.cell_contents))
         return found
+    if cls is LRU_CACHE:  # one without a limit has a dict; one with a limit shows the collector its entries
+        parts = [part for part in gc.get_referents(owner) if part is not vars(owner) and not callable(part)]
+        return [
+            (_CACHE, parts if owner.cache_info().maxsize else next((one for one in parts if type(one) is dict), []))
+        ]
     if cls is types.MethodType:
         return [("<self>", owner.__self__)]
     if cls is functools.partial:
@@ -165,6 +173,18 @@ def sample(container: Any, groups: int = 4) -> tuple[int, list[tuple[Any, float]
 
 def is_capped(container: Any) -> bool:
     return issubclass(type(container), deque) and vars(deque)["maxlen"].__get__(container) is not None
+
+
+def capacity(container: Any, owner: Any) -> int | None:
+    if type(owner) is LRU_CACHE:
+        most, size = owner.cache_info()[2:]
+        return None if most is None else most * length_of(container) // max(1, size)
+    return vars(deque)["maxlen"].__get__(container) if is_capped(container) else None
+
+
+def plain_path(path: str) -> str:
+    """A holder as its user would write it."""
+    return path.replace(f".{_CACHE}", "'s cache")
 
 
 def _ends(view: Any, most: int) -> list[Any]:

@@ -10,14 +10,26 @@ from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator
 
 from lightning_gpu_health.leaks import objects
+from lightning_gpu_health.leaks.census import Holding
 from lightning_gpu_health.record.observed import Store
+from lightning_gpu_health.record.paths import STANDARD
 
 _ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault"}
+_PUSHES = {"heappush", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
 _EMPTIES = {"clear", "reset", "pop", "popleft", "popitem", "remove", "get_nowait", "detach_"}
+_PART_OF = {"setdefault", "get", "mul_", "add_", "values", "items", "parameters", "buffers", "state_dict"}
 _FRESH = {"zeros", "zeros_like", "ones", "empty", "tensor", "new_zeros", "list", "dict", "detach", "item"}
 _RUNS_ONCE = {"__init__", "setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_train_end"}
 _NEW_KEYS = {"global_step", "total_batch_idx", "len"}
+_BUILDS = {"tolist", "ListComp", "DictComp", "List", "Dict", "list", "dict", "load", "readlines", "to_dict", "sorted"}
+_IN_EVERY_STEP = ("training_step", "on_train_batch_end", "on_before_backward", "on_after_backward")
+_BETWEEN_EPOCHS = ("epoch", "validation", "checkpoint")
+_STANDARD_FILES = (
+    *(f"{STANDARD}{name}" for name in ("queue", "heapq", "collections", "functools", "bisect")),
+    "<frozen",
+)
 _MOST_FUNCTIONS = 3000
+_IS_LOOP = "_gpu_health_loop"
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,42 @@ class Target:
     chain: bool = False
     metric_names: frozenset[str] = frozenset()
 
+    @classmethod
+    def of(cls, holding: Holding, attached: bool, chain: bool = False) -> Target:
+        owner = holding.owner
+        names = frozenset(name for name in (holding.name, holding.inner_name) if name and name.isidentifier())
+        # With no path, it stands for a loop's variables.
+        is_instance = bool(owner.path) and not issubclass(
+            type(owner.value), (type, types.ModuleType, types.FunctionType)
+        )
+        if is_instance and not is_users_class(type(owner.value)):  # a Queue, say: its user knows it by its own name
+            names = frozenset([owner.path.rpartition(".")[2]])
+            return cls(names, None, "." not in owner.path, attached, chain, frozenset(owner.metric))
+        known_in = type(owner.value) if is_instance and len(names) < 2 else None
+        return cls(names, known_in, not is_instance, attached, chain, frozenset(owner.metric))
+
+
+def is_users_class(cls: type) -> bool:
+    return objects.module_name(cls).partition(".")[0] not in ("queue", "asyncio", "collections")
+
+
+def store_of_cache(owner: Any) -> Store | None:
+    """The line of an lru_cache's decorator."""
+    code = getattr(vars(owner).get("__wrapped__"), "__code__", None) if type(owner) is objects.LRU_CACHE else None
+    return code and Store(code.co_filename, code.co_firstlineno, True, bounded=owner.cache_info().maxsize is not None)
+
+
+def find_assignment(name: str, cls: type) -> Store:
+    """The line that makes the attribute `name`. Of several, one that plainly builds a list or a dict."""
+    search, found = _Search(Target(frozenset(), None, False, False), set()), []
+    for function, _ in _reachable(objects.ancestors(cls), []):
+        code = function.__code__
+        for definition in search.parse(code.co_filename).get(code.co_firstlineno, []) if name in code.co_names else ():
+            for node in ast.walk(definition):
+                if isinstance(node, ast.Assign) and any(getattr(left, "attr", None) == name for left in node.targets):
+                    found.append((not _words(node.value) & _BUILDS, Store(code.co_filename, node.lineno)))
+    return min(found, key=lambda pair: pair[0], default=(False, Store()))[1]
+
 
 def find_store(target: Target, classes: Iterable[type], functions: Iterable[types.FunctionType]) -> Store:
     """Only the code of objects in this run is read: another class in the file may use the same name."""
@@ -41,8 +89,28 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
         wanted = (target.names | target.metric_names) or {"setattr"}
         if wanted & _names_in(function.__code__):
             search.read(function, cls, set())
+    for function, cls in reachable:
+        if search.getters & _names_in(function.__code__):
+            search.read(function, cls, {"<with getters>"})
     best = min(search.stores, key=lambda found: found[0], default=(None, Store()))[1]
-    return replace(best, released=search.released, bounded=search.bounded)
+    hooks = (function.__name__ for function, _ in reachable if function.__name__.startswith("on_"))
+    is_certain = best.is_certain and not any(word in hook for hook in hooks for word in _BETWEEN_EPOCHS)
+    return replace(best, released=search.released, bounded=search.bounded, is_certain=is_certain)
+
+
+def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
+    """A running frame's code as a function, of which only the loops are read: the rest of it runs once."""
+    function = types.FunctionType(code, names, closure=tuple(types.CellType() for _ in code.co_freevars))
+    vars(function)[_IS_LOOP] = True
+    return function
+
+
+def _loops(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.For, ast.While)):
+            yield from child.body
+        elif not isinstance(child, (ast.FunctionDef, ast.ClassDef)):
+            yield from _loops(child)
 
 
 def _runs_once(name: str) -> bool:
@@ -74,11 +142,12 @@ def _reachable(
             modules = [vars(one) for one in named if type(one) is types.ModuleType]
             named += [module.get(name) for module in modules for name in names]
             found += [(one, None) for one in (*named, *dict(objects.attributes(function)).values())]
-    return [(function, cls) for function, cls in reached.items() if not objects.is_library(str(function.__module__))]
+    own = (pair for pair in reached.items() if not objects.is_library(str(pair[0].__module__)))
+    return [(function, cls) for function, cls in own if not function.__code__.co_filename.startswith(_STANDARD_FILES)]
 
 
 def _names_in(code: types.CodeType) -> set[str]:
-    names = {*code.co_names, *code.co_freevars, *code.co_cellvars}
+    names = {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             names |= _names_in(constant)
@@ -105,6 +174,7 @@ class _Search:
         self.called = called  # the names used by code that may run again and again
         self.stores: list[tuple[tuple[bool, ...], Store]] = []
         self.released = self.bounded = False
+        self.getters: set[str] = set()  # the methods that return it, or a part of it
         self._definitions: dict[str, dict[int, list[ast.AST]]] = {}
         self._read: set[tuple[types.CodeType, frozenset[str]]] = set()
 
@@ -113,16 +183,20 @@ class _Search:
         if (code, frozenset(aliases)) in self._read:
             return
         self._read.add((code, frozenset(aliases)))
-        for definition in self._parse(code.co_filename).get(code.co_firstlineno, []):
+        for definition in self.parse(code.co_filename).get(
+            0 if code.co_name == "<module>" else code.co_firstlineno, []
+        ):
             reader = _Function(self, function, cls, aliases)
-            for node, tests in _guarded(definition):
-                reader.see(node, tests)
+            for part in _loops(definition) if reader.is_loop else [definition]:
+                for node, tests in _guarded(part):
+                    reader.see(node, tests)
 
-    def _parse(self, filename: str) -> dict[int, list[ast.AST]]:
+    def parse(self, filename: str) -> dict[int, list[ast.AST]]:
         if filename not in self._definitions:
             by_line = self._definitions[filename] = {}
             with suppress(SyntaxError, ValueError, RecursionError):  # the file has changed since it was imported
-                for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
+                by_line[0] = [ast.parse("".join(linecache.getlines(filename)))]
+                for node in ast.walk(by_line[0][0]):
                     if isinstance(node, (ast.FunctionDef, ast.Lambda)):
                         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
                         by_line.setdefault(first, []).append(node)
@@ -135,7 +209,9 @@ class _Function:
     def __init__(self, search: _Search, function: types.FunctionType, cls: type | None, aliases: set[str]) -> None:
         self.search, self.function, self.cls = search, function, cls
         self.target = target = search.target
-        self.aliases = aliases | (target.names - set(function.__code__.co_varnames) if target.bare else set())
+        self.is_loop = _IS_LOOP in vars(function)  # its own variables can be holders
+        shadowed = set() if self.is_loop else set(function.__code__.co_varnames)
+        self.aliases = aliases | (target.names - shadowed if target.bare else set())
         self.self_is_owner = cls is None or target.owner is None or cls in objects.ancestors(target.owner)
 
     def see(self, node: ast.AST, tests: tuple[ast.expr, ...]) -> None:
@@ -147,6 +223,13 @@ class _Function:
             for whole in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 for left in whole.elts if isinstance(whole, ast.Tuple) else [whole]:
                     self._see_assignment(left, node.value, tests)
+        elif isinstance(node, ast.Return) and node.value is not None and self._is_holder(node.value):
+            self.search.getters.add(self.function.__name__)
+        elif isinstance(node, ast.For):  # its variable is a part of what it goes through
+            zipped = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", "") == "zip"
+            pairs = zip(getattr(node.target, "elts", ()), node.iter.args) if zipped else [(node.target, node.iter)]  # type: ignore[attr-defined]
+            for variable, source in pairs:
+                self.aliases |= _words(variable) if self._is_holder(source) else set()
         elif isinstance(node, ast.Delete) and any(map(self._is_holder, node.targets)):
             self._release(tests)
 
@@ -162,8 +245,15 @@ class _Function:
                 self._release(tests)
         elif method in _EMPTIES and (self._is_holder(receiver) or self._is_metric(receiver)):
             self._release(tests)
-        elif (method in _ADDS or method.endswith("_")) and self._is_holder(receiver):
+        elif method in ("zero_", "fill_", "requires_grad_"):  # they keep a graph, and add nothing to it
+            return
+        elif (method in _ADDS or (method.endswith("_") and method != "__init__")) and self._is_holder(receiver):
             self._store(call, values, tests)
+        elif method in _PUSHES and values and self._is_holder(values[0]):
+            self.search.bounded |= method != "heappush" and method.startswith("heap")
+            self._store(call, values[1:], tests)
+        elif method == "heappop" and values and self._is_holder(values[0]):
+            self._release(tests)
         elif method == "setattr" and not self.target.names and len(values) == 3 and self.self_is_owner:
             self._store(call, values[2:], tests, key=values[1])
         elif any(map(self._is_holder, values)):
@@ -181,7 +271,9 @@ class _Function:
 
     def _see_assignment(self, left: ast.expr, value: ast.expr, tests: tuple[ast.expr, ...]) -> None:
         code = self.function.__code__
-        if isinstance(left, ast.Name) and left.id in (*code.co_varnames, *code.co_cellvars):  # it only binds a local
+        local = (*code.co_varnames, *code.co_cellvars)
+        is_own = self.is_loop and self.target.bare and getattr(left, "id", None) in self.target.names
+        if isinstance(left, ast.Name) and left.id in local and not is_own:  # it only binds a local
             if self._is_holder(value):
                 self.aliases.add(left.id)
             return
@@ -216,9 +308,19 @@ class _Function:
         self.search.released |= "batch_idx" in key_words and not key_words & (_NEW_KEYS | {"current_epoch"})
         may_stop = bool(conditions & {"Lt", "LtE"}) or {"Eq", "current_epoch"} <= conditions
         always_adds = not may_stop and (key is None or bool(key_words & _NEW_KEYS))
-        detaches = all(map(_is_fresh, values))
+        detaches = all(map(self._adds_no_graph, values))
         unlikely = (detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
-        self.search.stores.append((unlikely, Store(self.function.__code__.co_filename, node.lineno, always_adds)))
+        is_certain = always_adds and not tests and (name in _IN_EVERY_STEP or self.is_loop)
+        store = Store(self.function.__code__.co_filename, node.lineno, always_adds, is_certain=is_certain)
+        self.search.stores.append((unlikely, store))
+
+    def _adds_no_graph(self, value: ast.expr) -> bool:
+        """Whether it is made only of the holder and of what is detached."""
+        if isinstance(value, ast.BinOp):
+            return self._adds_no_graph(value.left) and self._adds_no_graph(value.right)
+        if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and self._is_holder(value.func.value):
+            return all(map(self._adds_no_graph, value.args))
+        return _is_fresh(value) or self._is_holder(value)
 
     def _release(self, tests: tuple[ast.expr, ...]) -> None:
         conditions = _words(*tests)
@@ -238,7 +340,9 @@ class _Function:
         """The holder itself, or a part of it such as ``self.history["loss"]``."""
         if isinstance(node, ast.Subscript):
             return self._is_holder(node.value)
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("setdefault", "get", "mul_", "add_"):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in self.search.getters:
+            return True
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _PART_OF:
             return self._is_holder(node.func.value)  # type: ignore[attr-defined]
         if isinstance(node, ast.Attribute) and node.attr in self.target.names:
             return self.self_is_owner or getattr(node.value, "id", "") != "self"

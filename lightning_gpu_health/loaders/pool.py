@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, dataloader
 from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.leaks.heap import collector_paused
 from lightning_gpu_health.loaders import handles
+from lightning_gpu_health.measure.lines.workers import starting_workers
 
 
 class Indices:
@@ -63,7 +64,7 @@ def _set_up_worker(
 def start_workers(twin: Any) -> Any:
     """Its iterator. If some of the workers cannot start, the others are not left behind."""
     iterator: Any = object.__new__(dataloader._MultiProcessingDataLoaderIter)
-    with collector_paused():
+    with collector_paused(), starting_workers(twin):
         _, error = attempt(lambda: iterator.__init__(twin))
     if error is not None:
         iterator._shutdown = True

@@ -19,7 +19,6 @@ _LOOKS = (4, 10)  # steps
 _MOST_OWNERS = 100
 _MOST_ITEMS = 100_000
 _SMALL = 16
-_LRU_CACHE = type(functools.lru_cache(len))
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class CacheProbe(Probe):
 
 def _fill(value: Any) -> int:
     cls = type(value)
-    if cls is _LRU_CACHE:
+    if cls is objects.LRU_CACHE:
         _, _, most, size = value.cache_info()
         return int(size) if most is None or most > 128 else 0  # a small one is for open files or shards
     if objects.derives(cls, dict):

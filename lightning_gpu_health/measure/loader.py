@@ -49,6 +49,7 @@ class TrainingLoaders:
         self.other_pids: tuple[int, ...] = ()
         self.batch_bytes, self.worker_bytes = 0, 0.0
         self.queue, self.are_several = PrefetchQueue(()), False
+        self.main_id: int | None = None  # of the DataLoader in it
         self._main: int | None = None
         self._inner: dict[int, weakref.ref[Any]] = {}
         self._searches_left = _MOST_SEARCHES
@@ -72,6 +73,7 @@ class TrainingLoaders:
         if self._main is None or self._main >= len(loaders):
             self._main = max(range(len(plain)), key=lambda index: getattr(plain[index], "num_workers", -1))
         loader, main, self.are_several = loaders[self._main], plain[self._main], len(loaders) > 1
+        self.main_id = id(main)
         name = self.source.loader_names()[self._main] if len(loaders) > 1 else None
         # With workers, a data set's own queue is in use in their copies alone.
         self.queue = PrefetchQueue(() if getattr(main, "num_workers", 0) else [getattr(loader, "dataset", loader)])

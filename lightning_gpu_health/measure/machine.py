@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -83,6 +85,43 @@ def free_memory() -> float | None:
             cache = sum(int(statistics.get(total + name, 0)) for name in ("inactive_file", "active_file"))
             limits.append(max(0.0, found[0] - found[1] + cache))
     return min(limits, default=None)
+
+
+def memory_left(process: psutil.Process) -> float | None:
+    """Also within `ulimit -v`, and within what Slurm has granted where it sets no cgroup."""
+    left, memory, granted = [free_memory()], process.memory_info(), os.environ.get("SLURM_MEM_PER_NODE", "")
+    if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        left.append(max(0.0, address_space - memory.vms))
+    if granted.isdigit() and int(granted):
+        left.append(max(0.0, int(granted) * 2**20 - memory.rss))
+    return min((one for one in left if one is not None), default=None)
+
+
+def open_files_limit() -> int | None:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else None
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def allocated_bytes() -> float:
+    """What malloc has given out, which falls on a free even where the resident size does not. Else the latter."""
+    mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo is None:
+        with suppress(psutil.Error, OSError):
+            return float(psutil.Process().memory_info().rss)
+        return 0.0
+    mallinfo.restype = _Mallinfo
+    counts = mallinfo()
+    return float(counts.mapped + counts.used)
 
 
 def worker_limit(workers: int, batch_bytes: float, prefetch: int, worker_bytes: float, local_ranks: int) -> int | None:

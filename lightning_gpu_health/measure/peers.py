@@ -26,6 +26,6 @@ class PeersProbe(Probe):
 
     def _own_gradients_done(self) -> None:
         here = self.context.clock.region
-        if here.zone == "step":
+        if here.zone in ("step", "backward"):
             Region(here.clock, PEERS_IN_STEP, "closed", here, timed=True).enter()
             Variable._execution_engine.queue_callback(here.enter)

@@ -14,6 +14,7 @@ class Category:
 
     def __init__(self, phase: str, tag: keys.Key | None, periodic: bool) -> None:
         self.phase = phase
+        self.part = str(tag or "")
         self.periodic = periodic  # it does not recur with every step
         self.sums = [name for name in (tag, keys.PERIODIC.of(phase) if periodic else None) if name]
 
@@ -27,6 +28,8 @@ FETCH = category("data_wait", None, False)
 COPY = category("h2d_copy", None, False)
 CAST = category("h2d_copy", keys.CAST, False)
 STEP = category("step", None, False)
+BACKWARD = category("step", keys.BACKWARD, False)
+OPTIMIZER = category("step", keys.OPTIMIZER, False)
 OTHER = category("other", None, False)
 OWN = category("callbacks", keys.OWN, False)
 QUEUED_WORK = category("callbacks", None, False)

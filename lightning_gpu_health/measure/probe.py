@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Protocol, Sequence
 
 from torch import Tensor
@@ -14,12 +15,15 @@ from lightning_gpu_health.record.window import Window
 
 if TYPE_CHECKING:
     from lightning_gpu_health.measure.gpu.device import Device
+    from lightning_gpu_health.measure.lines.sampler import LineSampler
     from lightning_gpu_health.measure.loader import TrainingLoaders
     from lightning_gpu_health.measure.recorder import WindowRecorder
 
 
 class Loop(Protocol):
     """What probes may ask of the training loop. An adapter provides it."""
+
+    model: Any
 
     def loaders(self) -> Sequence[Any]: ...
     def loader_names(self) -> Sequence[str]: ...
@@ -29,6 +33,10 @@ class Loop(Protocol):
     def steps_fetch(self) -> bool: ...
     def global_step(self) -> int: ...
     def trainable_parameters(self) -> int: ...
+    def optimizers(self) -> Iterable[Any]: ...
+    def frames(self) -> Sequence[FrameType]: ...  # the user's, that hold the loop itself
+    def flops(self) -> tuple[float, float] | None: ...  # of a batch, and of the card in a second
+    def outputs_kept_by(self) -> tuple[str, int] | None: ...  # the line that asked for them
     def holders(self) -> Iterable[tuple[str, Any]]: ...
 
 
@@ -41,6 +49,7 @@ class Context:
     device: Device
     loop: Loop
     loaders: TrainingLoaders
+    lines: LineSampler
     detect_leaks: bool = False
     max_workers: int | None = None
     batch_size_fn: Callable[[Any], Any] | None = None
@@ -58,6 +67,7 @@ class Step:
     batches: int = 1  # that it took, of which `batch` is the last
     samples: float | None = None
     elements: int = 0
+    outputs: Any = None
 
 
 class Probe:
@@ -111,5 +121,8 @@ class Probe:
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Add plain values for a checkpoint."""
+
+    def see_error(self, error: BaseException) -> None:
+        """What is ending the run. Its traceback still holds the step's tensors."""
 
     def stop(self) -> None: ...

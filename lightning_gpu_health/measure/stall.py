@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-import traceback
 from dataclasses import replace
 
 from lightning_gpu_health.measure.background import Pace
+from lightning_gpu_health.measure.lines.sampler import LineSampler
+from lightning_gpu_health.measure.lines.stack import Stack, stack_of
 from lightning_gpu_health.measure.phases import PEERS_IN_STEP, PEERS_OUTSIDE, PhaseClock
 from lightning_gpu_health.measure.probe import Context, Probe
 from lightning_gpu_health.record.observed import Stall
-from lightning_gpu_health.record.paths import is_users
+from lightning_gpu_health.record.places import WAITING
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 
 SHORTEST_STALL = 10.0
@@ -19,6 +19,7 @@ _SHORTEST_UNUSUAL_STALL = 120.0  # in warm-up and between epochs, where nothing 
 _TIMES_THE_MEAN = 20
 _TIMES_THE_LONGEST = 3
 _REPORT_GAP = 5.0  # seconds between reports while a stall lasts, at first
+_UNWINDING = 5.0  # seconds that an interrupt may take to reach us
 _COMPILERS = ("_dynamo", "_inductor", "triton")
 _COMPILER_AT_REST = ("eval_frame.py", "output_code.py", "external_utils.py")  # these wrap code that is compiled
 
@@ -27,7 +28,11 @@ class StallProbe(Probe):
     name = "stall"
 
     def __init__(self, context: Context) -> None:
-        self.context, self.pace, self._watch = context, Pace(0.05, 0.5, share=0.01), StallWatch(context.clock)
+        self.context, self.pace, self._watch = (
+            context,
+            Pace(0.05, 0.5, share=0.01),
+            StallWatch(context.clock, context.lines),
+        )
         self._report_at = 0.0
 
     def sample(self, elapsed: float) -> None:
@@ -38,9 +43,16 @@ class StallProbe(Probe):
             self._report_at = 1.2 * stall.seconds + _REPORT_GAP
             self.context.report_now()
 
+    def stop(self) -> None:
+        record = self.context.record
+        if record.status == "interrupted" and (record.stall is None or record.stall.over):
+            record.stall = self._watch.at_interrupt(record.steps) or record.stall
+
 
 class StallWatch:
-    def __init__(self, clock: PhaseClock) -> None:
+    def __init__(self, clock: PhaseClock, lines: LineSampler) -> None:
+        self._lines = lines
+        self._still: tuple[Stall, float, float] | None = None  # where it last stood still, since when, and until when
         self.stall: Stall | None = None
         self._clock = clock
         self._thread = threading.get_ident()
@@ -51,7 +63,9 @@ class StallWatch:
     def look(self, steps: int, queued: float = 0.0) -> bool:
         """Whether a stall has just been found. The host may be waiting for `queued` seconds of the device's work."""
         now, region = self._clock.now(), self._clock.region
-        stuck = now - self._moved
+        stuck, since = now - self._moved, self._clock.since
+        if now - since >= 0.9 * SHORTEST_STALL:
+            self._still = self._describe(steps, now - since, stack_of(self._thread)), since, now
         if self.stall and not self.stall.over:
             has_moved = steps != self._steps or self._clock.since != self._stuck_since
             self.stall = replace(self.stall, seconds=stuck, over=has_moved)
@@ -76,15 +90,29 @@ class StallWatch:
             shortest, _TIMES_THE_MEAN * usual, _TIMES_THE_LONGEST * self._longest
         ):
             return False
-        frames = traceback.extract_stack(sys._current_frames()[self._thread])
-        if any(_compiles(frame.filename) for frame in frames):
+        stack = stack_of(self._thread)
+        if any(_compiles(code.co_filename) for code, _ in stack):
             self._moved = now
             return False
-        line = next((frame for frame in reversed(frames[-12:]) if is_users(frame.filename)), frames[-1])
-        stack = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames[-20:]]
-        self._stuck_since = self._clock.since
-        self.stall = Stall(steps, region.category.phase, stuck, stack, line.filename, line.lineno)
+        self._stuck_since, self.stall = self._clock.since, self._describe(steps, stuck, stack)
         return True
+
+    def at_interrupt(self, steps: int) -> Stall | None:
+        """Someone who gives up on a run wants to know where it stood, even if that was too early to be sure."""
+        if self._still is None:
+            return None
+        (stall, since, seen), now = self._still, self._clock.now()
+        is_current = stall.step == steps and now - seen < _UNWINDING and now - since >= SHORTEST_STALL
+        return replace(stall, seconds=now - since) if is_current else None
+
+    def _describe(self, steps: int, seconds: float, stack: Stack) -> Stall:
+        file, line, _, call = self._lines.namer.name(stack)
+        if call == WAITING and (worker := self._lines.latest_in_workers):  # the others have run out of work
+            file, line, call = worker.file, worker.line, worker.call
+        if file is None and stack:
+            file, line = stack[0][0].co_filename, stack[0][1]
+        frames = [f"{code.co_filename}:{number} in {code.co_name}" for code, number in reversed(stack[:20])]
+        return Stall(steps, self._clock.region.category.phase, seconds, frames, file, line, call=call)
 
 
 def _compiles(filename: str) -> bool:

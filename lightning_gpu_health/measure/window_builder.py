@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Callable
 from zlib import crc32
 
-from lightning_gpu_health.measure.phases import CAST, COPY, FETCH, STEP, Category
+from lightning_gpu_health.measure.phases import BACKWARD, CAST, COPY, FETCH, OPTIMIZER, STEP, Category
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.observed import SAMPLED_PHASES
 from lightning_gpu_health.record.timeline import WARMUP_STEPS, step_time_bucket
@@ -37,7 +37,7 @@ class WindowBuilder:
 
     def end_step(self, samples: float | None, elements: int) -> None:
         spent = self.spent
-        waited, stepped = spent[FETCH] + spent[CAST] + spent[COPY], spent[STEP]
+        waited, stepped = spent[FETCH] + spent[CAST] + spent[COPY], self._in_steps()
         if waited - self._waited > self._longest_wait:
             self._longest_wait = waited - self._waited
         if self.steps >= WARMUP_STEPS:
@@ -57,10 +57,13 @@ class WindowBuilder:
         """Count steps whose phases the device clock could not tell apart."""
         self.steps += steps
         self._unmeasured += steps
-        self._stepped = self.spent[STEP]
+        self._stepped = self._in_steps()
         if samples is not None:
             self._samples += samples
             self._counted += steps
+
+    def _in_steps(self) -> float:
+        return self.spent[STEP] + self.spent[BACKWARD] + self.spent[OPTIMIZER]
 
     def cut(self) -> Window:
         """Everything since the last cut."""

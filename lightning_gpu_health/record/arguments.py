@@ -38,3 +38,13 @@ def path(name: str, value: object) -> str | None:
     if not text:
         raise ValueError(f"{name} must be a path, not an empty string")
     return text
+
+
+def packages(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, (str, list, tuple, set, frozenset)):
+        raise TypeError(f"{name} must be names of packages, such as ('mylib',), not {value!r}")
+    names = (value,) if isinstance(value, str) else tuple(value)
+    for one in names:
+        if not (isinstance(one, str) and all(part.isidentifier() for part in one.split("."))):
+            raise ValueError(f"{name} must hold names as they are imported, such as 'my_lib', not {one!r}")
+    return names

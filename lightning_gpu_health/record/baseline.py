@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Dict, List, Literal
 
-from lightning_gpu_health.record.report import BusySource, Readings
+from lightning_gpu_health.record.report import BusySource, Readings, Stage
 
 FORMAT = 1
 
@@ -19,3 +19,4 @@ class Baseline:
     world_size: int
     runs: List[Readings]
     ms_per_step: Dict[str, float]
+    stage: Stage = "fit"

@@ -57,6 +57,12 @@ class Environment:
     transfer: Transfer = field(default_factory=Transfer)
     progress_bar: List[str] = field(default_factory=list)  # its class and that class's bases
     can_save_async: bool = True  # AsyncCheckpointIO would take effect, and is not yet in use
+    has_trainer: bool = True
+    times_copy: bool = True  # False where the copy to the device is part of the step
+    splits_step: bool = False  # backward and the optimiser are told from the rest
+    sample_share: float = 1.0  # of a rank's batch that is its own; less where ranks share a model and their batches
+    tf32_unused: bool = False
+    gpu_memory_mb: Optional[float] = None
 
     def add_gpu_phase(self, phase: str) -> None:
         self.gpu_phases = sorted({*self.gpu_phases, phase})  # a new list, since reports share the old one

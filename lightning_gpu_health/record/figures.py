@@ -20,12 +20,17 @@ METRICS = (
     "input_wait_max_ms",
     "data_wait_fraction",
     "step_ms",
+    "forward_ms",
+    "backward_ms",
+    "optimizer_ms",
     "outside_step_ms",
+    "mfu",
     "samples_per_second",
     "retained_graphs",
     "num_workers",
     "cpu_fraction",
     "host_memory_mb",
+    "worker_memory_mb",
     "gpu_memory_mb",
     "gpu_power_w",
     "gpu_clock_mhz",
@@ -93,7 +98,24 @@ def readings(window: Window, environment: Environment, driver_reading: float | N
         busy_fraction=busy(window, environment, driver_reading)[0],
         data_wait_fraction=min(1.0, window.phase("data_wait") / wall) if environment.exact_phases else None,
         steps_per_second=window.steps / wall,
-        samples_per_second=window.total(keys.SAMPLES) / wall if counted else None,
+        samples_per_second=environment.sample_share * window.total(keys.SAMPLES) / wall if counted else None,
+    )
+
+
+def step_parts(window: Window, environment: Environment) -> dict[str, float]:
+    """Milliseconds a step. The wait for other ranks is in none of them."""
+    if not environment.splits_step or not window.steps or window.total(keys.UNMEASURED_STEPS):
+        return {}
+    parts = {"backward": window.total(keys.BACKWARD), "optimizer": window.total(keys.OPTIMIZER)}
+    forward = max(0.0, window.phase("step") - window.total(keys.PEER_WAIT.of("step")) - sum(parts.values()))
+    return {part: 1000 * seconds / window.steps for part, seconds in {"forward": forward, **parts}.items()}
+
+
+def mfu(window: Window) -> float | None:
+    return (
+        window.total(keys.SECONDS_AT_PEAK) / window.wall
+        if keys.SECONDS_AT_PEAK in window.sums and window.wall
+        else None
     )
 
 
@@ -110,19 +132,22 @@ def metrics(window: Window, environment: Environment, latest: Window) -> dict[st
         "num_workers": window.peaks.get(keys.WORKERS),
         "cpu_fraction": sampled.mean(keys.CPU_FRACTION),
         "host_memory_mb": sampled.peaks.get(keys.HOST_MEMORY_MB),
+        "worker_memory_mb": window.peaks.get(keys.WORKER_MEMORY_MB, latest.peaks.get(keys.WORKER_MEMORY_MB)),
         "gpu_memory_mb": polled.peaks.get(keys.GPU_MEMORY_MB, window.peaks.get(keys.TORCH_MEMORY_MB)),
         "gpu_power_w": polled.mean(keys.GPU_POWER_W),
         "gpu_clock_mhz": polled.mean(keys.GPU_CLOCK_MHZ),
     }
     if window.steps:
         values["step_ms"] = 1000 * window.phase("step") / window.steps
+        values.update({f"{part}_ms": value for part, value in step_parts(window, environment).items()})
+        values["mfu"] = mfu(window)
     timed = window.steps - window.total(keys.UNMEASURED_STEPS)
     if timed > 0 and environment.exact_phases:
         wait, copy = window.phase("data_wait"), window.phase("h2d_copy")
         values.update(
             input_wait_ms=1000 * (wait + copy) / timed,
             data_wait_ms=1000 * wait / timed,
-            h2d_copy_ms=1000 * copy / timed,
+            h2d_copy_ms=1000 * copy / timed if environment.times_copy else None,
             input_wait_max_ms=1000 * window.peaks.get(keys.INPUT_WAIT, 0.0),
             data_wait_fraction=whole.data_wait_fraction,
             outside_step_ms=1000 * max(0.0, window.wall - wait - copy - window.phase("step")) / timed,
@@ -133,7 +158,9 @@ def metrics(window: Window, environment: Environment, latest: Window) -> dict[st
 _JOINS: dict[str, Callable[[list[float]], float]] = {
     "samples_per_second": sum,
     "busy_fraction_min": min,
-    **dict.fromkeys(("retained_graphs", "host_memory_mb", "gpu_memory_mb", "input_wait_max_ms"), max),
+    **dict.fromkeys(
+        ("retained_graphs", "host_memory_mb", "worker_memory_mb", "gpu_memory_mb", "input_wait_max_ms"), max
+    ),
 }
 
 

@@ -7,7 +7,8 @@ from typing import Dict, List, Literal, Optional
 
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.finding import Finding
-from lightning_gpu_health.record.report import Probe, Rank, Status, Workers
+from lightning_gpu_health.record.places import Place, Profile, Site
+from lightning_gpu_health.record.report import Probe, Rank, Stage, Status, Workers
 from lightning_gpu_health.record.timeline import Timeline
 
 
@@ -20,6 +21,7 @@ class Store:
     always_adds: bool = False  # the store never overwrites, and nothing in sight stops it
     released: bool = False  # something clears or resets it
     bounded: bool = False  # something caps its size
+    is_certain: bool = False  # it stores in every step, and the user has no code that runs between epochs
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,58 @@ class Stall:
     file: str | None
     line: int | None
     over: bool = False
+    call: str | None = None
+
+
+@dataclass(frozen=True)
+class Pile:
+    """A container that takes the host's memory, whatever it holds."""
+
+    holder: str
+    store: Store
+    in_data_set: bool
+    steps_to_fill: float | None = None  # where it has a known limit
+    size: float = 0.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_left: float | None = None
+    open_files: int | None = None
+    shared_memory: float | None = None
+    queued_bytes: float = 0.0  # that the workers may put into shared memory
+
+
+@dataclass(frozen=True)
+class Crash:
+    resource: str
+    in_worker: bool = False
+    was_killed: bool = False
+    held: dict[str, float] = field(default_factory=dict)  # bytes of the GPU's memory, by what held them
+
+
+@dataclass(frozen=True)
+class StepTrace:
+    """One traced batch, in seconds: the device's work, its idle time, and the host's waits for it."""
+
+    kind: str  # "step" or "validation"
+    step: int
+    busy: float
+    idle: dict[Site, float]  # the part says whether the host was launching
+    waits: dict[Site, float]
+    loops: frozenset[str] = frozenset()  # the keys of the places that ran many times
+
+
+@dataclass(frozen=True)
+class Compiles:
+    steps: int = 0  # after warm-up, in which something was compiled
+    latest: int = 0
+    count: int = 0  # failed guards of the function that had the most, in warm-up too
+    gave_up: bool = False
+    reason: str | None = None
+    file: str | None = None
+    line: int | None = None
+    new_shapes: int = 0  # after warm-up, under cudnn.benchmark
 
 
 @dataclass
@@ -55,11 +109,13 @@ class Record:
     environment: Environment = field(default_factory=Environment)
     timeline: Timeline = field(default_factory=Timeline)
     status: Status = "running"
+    stage: Stage = "fit"
     rank: int = 0
     steps: int = 0
     planned_steps: int | None = None
     epoch_steps: int | None = None
     startup_seconds: float = 0.0
+    startup: dict[str, float] = field(default_factory=dict)  # seconds by stage, up to the first step's end
     own_seconds: float = 0.0
     host_seconds: dict[str, float] = field(default_factory=dict)
     workers: Workers = field(default_factory=Workers)
@@ -67,12 +123,26 @@ class Record:
     tuner_note: str | None = None  # why the tuner did not raise the count, or no further
     tuner_is_done: bool = False  # it tried more workers, and they did not pay
     growths: list[Growth] = field(default_factory=list)
-    out_of_memory: bool = False
+    kept_predictions: Growth | None = None
+    main_bytes: float = 0.0
+    garbage_bytes: float = 0.0  # the most that one collection has freed
+    pile: Pile | None = None
+    worker_pile: Pile | None = None
+    copied: Pile | None = None  # what forked workers would copy by reading it
+    limits: Limits = Limits()
+    crash: Crash | None = None
+    traces: list[StepTrace] = field(default_factory=list)
+    compiles: Compiles = Compiles()
     stall: Stall | None = None
     probes: dict[str, Probe] = field(default_factory=dict)
     step_samples: dict[str, list[float]] = field(default_factory=dict)
-
+    profile: Profile = field(default_factory=Profile)
+    anomaly_line: tuple[str, int] | None = None
     first_seen: dict[str, int] = field(default_factory=dict)  # the step at which each finding was first made
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.crash is not None and self.crash.resource in ("gpu_memory", "host_memory")
 
     @property
     def has_more_epochs(self) -> bool:
@@ -95,3 +165,5 @@ class RankSummary:
     recommended_workers: Optional[int]
     step_samples: Dict[str, List[float]]
     first_seen: Dict[str, int] = field(default_factory=dict)
+    places: Dict[str, List[Place]] = field(default_factory=dict)
+    in_collectives: Optional[float] = None  # a share of the step, where the wait for other ranks is not timed

@@ -7,6 +7,7 @@ from typing import Dict, List, Literal, Optional
 
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.places import Place
 from lightning_gpu_health.record.schema import Fraction
 from lightning_gpu_health.record.timeline import Timeline
 
@@ -15,6 +16,7 @@ ENOUGH_STEPS = 50  # fewer are too few to judge speed by
 FIRST_REVIEW_STEP = 90  # and before this, to warn of it during training
 
 Status = Literal["running", "finished", "interrupted", "failed"]
+Stage = Literal["fit", "validate", "test", "predict"]
 BusySource = Literal["nvml", "jetson", "cuda_events", "host"]
 Outcome = Literal["pass", "fail", "inconclusive"]
 
@@ -67,6 +69,7 @@ class Rank:
     whole: Readings = Readings()
     trimmed: Readings = Readings()
     ms_per_step: Dict[str, float] = field(default_factory=dict)
+    step_parts_ms: Dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,9 @@ class Report:
     ranks: List[Rank] = field(repr=False)
     timeline: Timeline = field(repr=False)
     ended_at: Optional[str] = None  # in ISO 8601; None while it runs
+    stage: Stage = "fit"
+    places: Dict[str, List[Place]] = field(default_factory=dict, repr=False)
+    line_digests: Dict[str, str] = field(default_factory=dict, repr=False)  # by "file:line"
 
     @property
     def warnings(self) -> list[Finding]:

@@ -12,6 +12,10 @@ def number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 0.095 or not value else f"{value:.2f}"
 
 
+def rough(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.0f}"
+
+
 def percent(fraction: float) -> str:
     return f"{fraction:.0%}"
 

@@ -57,10 +57,12 @@ class Plot:
         rate, unit = ("samples_per_second", "samples/s") if counted else ("steps_per_second", "steps/s")
         busy = {"busy_fraction": "mean", "busy_fraction_min": "lowest reading"}
         memory = {"host_memory_mb": "host", "gpu_memory_mb": "GPU"}
+        parts = {"forward_ms": "forward", "backward_ms": "backward", "optimizer_ms": "optimizer"}
         charts = [
             self._phases(),
             self._lines(f"Busy ({self._report.busy_source})", points, busy, units.percent, top=1.0),
             self._lines("Throughput", points, {rate: ""}, lambda value: f"{units.number(value)} {unit}"),
+            self._lines("Step", points, parts, lambda value: units.duration(value / 1000)),
             self._lines("Memory", points, memory, lambda value: units.size(value * 1e6)),
             self._lines("Retained graphs", points, {"retained_graphs": ""}, lambda value: f"{value:,.0f}"),
         ]
@@ -94,10 +96,11 @@ class Plot:
         present = {key: label for key, label in series.items() if any(key in point for point in points)}
         top = top or _round_up(max((point.get(key, 0.0) for point in points for key in present), default=0.0))
         labels = list(present.values())
-        chart = Chart(f"{title}: {labels[0]}, and {labels[1]} dashed" if len(labels) > 1 else title, show(top))
+        styles = [f"{label} {style}" for label, style in zip(labels[1:], ("dashed", "dotted"))]
+        chart = Chart(f"{title}: {', '.join([labels[0], *styles])}" if styles else title, show(top))
         for index, key in enumerate(present):
             stairs = self._stairs([point[key] / top if key in point else None for point in points])
-            chart.lines.append(("second" if index else "first", f"M{' '.join(stairs)}"))
+            chart.lines.append((("first", "second", "third")[index], f"M{' '.join(stairs)}"))
         for point, window in zip(points, self.windows):
             lines = [f"{label} {show(point[key])}".strip() for key, label in present.items() if key in point]
             chart.tips.append(self._tip(window, lines or ["not sampled"]))

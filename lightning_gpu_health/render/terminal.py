@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 import re
 import sys
 import textwrap
 from contextlib import nullcontext
+from itertools import groupby
 from typing import Sequence
 
 import click
 
-from lightning_gpu_health.record import units
+from lightning_gpu_health.record import places, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import GateResult, Report
 from lightning_gpu_health.render import wording
@@ -19,6 +22,7 @@ from lightning_gpu_health.render.wording import as_text
 WIDTH = 80
 _COMMANDS = ("next", "accept")  # never wrapped, so that they can be copied
 _MOST_ROWS = 16
+_LONGEST_SOURCE = 100
 
 
 def show(text: str) -> None:
@@ -39,9 +43,10 @@ def wrap(text: str, first: str = "", rest: str = "  ") -> str:
 def summary(report: Report, path: str | None, in_full: bool = False) -> str:
     """Notes are a line or two each, unless `in_full`."""
     head = [click.style(wrap(f"gpu-health: {wording.headline(report)}"), bold=True)]
-    if report.warnings or in_full:
-        head += _split(report, most=9 if in_full else 3)
-    head += [wrap(remark, "  ") for remark in wording.remarks(report)]
+    remarks = [wrap(remark, "  ") for remark in wording.remarks(report)]
+    first = int(wording.leading_line(report) is not None)
+    split = _split(report, most=9 if in_full else 3) if report.warnings or in_full else []
+    head += [*remarks[:first], *split, *remarks[first:]]
     blocks = ["\n".join(head)]
     blocks += [finding(one, report) for one in report.findings if one.is_warning or in_full]
     notes = [one for one in report.findings if not one.is_warning and not in_full]
@@ -59,8 +64,34 @@ def finding(one: Finding, report: Report) -> str:
     colored = click.style(label, fg="yellow" if one.is_warning else "cyan", bold=True)
     lines = [wrap(f"{label}: {one.message}").replace(label, colored, 1)]
     if place := wording.place(one):
-        lines.append(f"  --> {as_text(place)}")
+        text = source(one.evidence["file"], one.evidence.get("line"), report)
+        lines.append(f"  --> {as_text(place)}   {text}".rstrip())
     return "\n".join([*lines, *_labelled(wording.details(one, report))])
+
+
+def source(file: object, line: object, report: Report) -> str:
+    """The line's text, if it is at hand and has not changed. A report may be anyone's, so only code is read."""
+    if type(file) is not str or type(line) is not int:
+        return ""
+    is_code = file in linecache.cache or (file.endswith(".py") and os.path.isfile(file))
+    text = linecache.getline(file, line).strip() if is_code else ""
+    if report.line_digests.get(f"{file}:{line}") != places.digest(text):
+        return ""
+    return as_text(text if len(text) <= _LONGEST_SOURCE else text[: _LONGEST_SOURCE - 3] + "...")
+
+
+def lines_table(report: Report) -> str:
+    if not report.places:
+        return "This report holds no lines: sampling was off, or it is from an earlier release."
+    blocks = []
+    for phase, listed in groupby(wording.listed_places(report), key=lambda pair: pair[0]):
+        seconds = report.startup_seconds if phase == "startup" else report.host_seconds.get(phase, 0.0)
+        blocks.append(f"{as_text(phase)}, {units.duration(seconds)}")
+        for _, one in listed:
+            context = f" in {one.function}" + (f", calling {one.call}" if one.call else "") if one.file else ""
+            blocks.append(f"  {units.percent(one.share):>4}  {as_text(wording.where(one) + context)}")
+            blocks += [f"          {text}"] if (text := source(one.file, one.line, report)) else []
+    return "\n".join(blocks)
 
 
 def during_training(one: Finding, report: Report) -> str:

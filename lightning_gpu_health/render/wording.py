@@ -6,14 +6,16 @@ import os
 import shlex
 import unicodedata
 
-from lightning_gpu_health.record import figures, units
+from lightning_gpu_health.record import figures, keys, trend, units
 from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.places import Place
 from lightning_gpu_health.record.report import ENOUGH_STEPS, Check, GateResult, Rank, Report
 from lightning_gpu_health.record.window import merge
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 _BURSTY = 3.0  # times between short and long steps
+_CLIMB = 48e6  # bytes
 _CHECK_NAMES = {
     "busy_fraction": "busy",
     "data_wait_fraction": "data wait",
@@ -68,7 +70,8 @@ def headline(report: Report) -> str:
     )
     ranks = f" on {report.environment.world_size:,} ranks" if report.environment.world_size > 1 else ""
     length = f"{units.count(report.steps, 'step')} in {units.duration(report.wall_seconds)}"
-    return f"{verdict(report)}{state}. {busy(report)}, {length}{ranks}."
+    stage = "" if report.stage == "fit" else f" in {report.stage}()"
+    return f"{verdict(report)}{stage}{state}. {busy(report)}, {length}{ranks}."
 
 
 def which_run(report: Report) -> str:
@@ -85,9 +88,11 @@ def shares(report: Report) -> list[tuple[str, float]]:
 
 def remarks(report: Report) -> list[str]:
     """What a reader needs in order to trust the figures, or to stop worrying."""
-    said = []
+    said = [leading] if (leading := leading_line(report)) else []
     environment = report.environment
-    if report.steps < ENOUGH_STEPS:
+    if report.steps < ENOUGH_STEPS and any(finding.lost_fraction for finding in report.findings):
+        said.append(f"With under {ENOUGH_STEPS} steps, only large costs are named.")
+    elif report.steps < ENOUGH_STEPS:
         said.append(f"The run is too short to judge its speed: that takes {ENOUGH_STEPS} steps.")
     if report.busy_source == "host" and environment.device_type != "cpu":
         said.append("Times are the host's: queued work may be charged to a later phase.")
@@ -109,6 +114,8 @@ def remarks(report: Report) -> list[str]:
         said.append(f"Step times vary from {span}, but the device is working throughout.")
     if report.own_seconds >= max(0.1, 0.05 * report.wall_seconds):
         said.append(f"Of the time under callbacks, {units.duration(report.own_seconds)} is gpu-health's own.")
+    if report.status == "running":
+        said += _climbing(report)
     missing = [row.rank for row in report.ranks if row.status == "missing"]
     if missing:
         said.append(f"Missing: {units.rank_list(missing)}.")
@@ -123,6 +130,55 @@ def remarks(report: Report) -> list[str]:
     elif workers.changes:
         said.append(f"More workers were tried and taken back: keep num_workers={workers.initial}.")
     return said
+
+
+def _climbing(report: Report) -> list[str]:
+    """A run that was killed leaves only its last save."""
+    windows = report.timeline.steady
+    found = {
+        "the training process's memory": trend.main_memory(windows),
+        "the workers' memory": trend.trend(windows, keys.WORKER_MEMORY_MB, 1e6),
+        "the GPU's memory": trend.trend(windows, keys.GPU_MEMORY_MB, 1e6),
+    }
+    return [
+        f"At this save, {name} was climbing by {units.size(one.rate)} a step, and stood at {units.size(one.now)}."
+        for name, one in found.items()
+        if one and one.grown >= _CLIMB
+    ]
+
+
+def leading_line(report: Report) -> str | None:
+    """A line that takes over a third of the job, and that no warning names. On a GPU it may just be waiting."""
+    job = report.startup_seconds + report.wall_seconds
+    seconds = {**report.host_seconds, "startup": report.startup_seconds}
+    taken = [(one.share * seconds.get(phase, 0.0), phase, one) for phase, one in listed_places(report) if one.file]
+    most, phase, leader = max(taken, key=lambda row: row[0], default=(0.0, "", None))
+    if leader is None or report.environment.device_type != "cpu" or job < 1 or most <= job / 3:
+        return None
+    if any(place(warning) == where(leader) for warning in report.warnings):
+        return None
+    return f"{where(leader)} takes {units.percent(min(1.0, most / job))} of the job, in {phase}."
+
+
+def listed_places(report: Report) -> list[tuple[str, Place]]:
+    """The costliest phase's first."""
+    seconds = {**report.host_seconds, "startup": report.startup_seconds}
+    phases = sorted(report.places, key=lambda phase: -seconds.get(phase, 0.0))
+    return [(phase, one) for phase in phases for one in report.places[phase]]
+
+
+PLACE_COLUMNS = ("phase", "share", "where", "function", "call")
+
+
+def place_rows(report: Report) -> list[list[str]]:
+    return [
+        [phase, units.percent(one.share), where(one) if one.file else "-", one.function or "-", one.call or "-"]
+        for phase, one in listed_places(report)
+    ]
+
+
+def where(one: Place) -> str:
+    return f"{short_path(one.file)}:{one.line}" if one.file else one.call or ""
 
 
 def place(finding: Finding) -> str | None:

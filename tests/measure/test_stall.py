@@ -1,11 +1,13 @@
 from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.lines.sampler import LineSampler
+from lightning_gpu_health.measure.lines.user_code import UserCode
 from lightning_gpu_health.measure.stall import StallWatch
 
 
 def test_a_hang_is_found_after_a_pause_that_ended(clock):
     phase_clock = phases.PhaseClock(clock.now)
     phases.Region(phase_clock, phases.FETCH, "closed").enter()
-    watch, found = StallWatch(phase_clock), []
+    watch, found = StallWatch(phase_clock, LineSampler(UserCode(), phase_clock, is_wanted=False)), []
     for step in range(100):
         for _ in range({30: 8, 40: 30, 80: 3600}.get(step, 0)):
             clock.sleep(1)
@@ -20,7 +22,7 @@ def test_a_hang_is_found_after_a_pause_that_ended(clock):
 def test_a_stall_is_over_when_the_run_moves_on_without_ending_a_step(clock):
     phase_clock = phases.PhaseClock(clock.now)
     phases.Region(phase_clock, phases.FETCH, "closed").enter()
-    watch = StallWatch(phase_clock)
+    watch = StallWatch(phase_clock, LineSampler(UserCode(), phase_clock, is_wanted=False))
     for step in range(30):
         clock.sleep(0.01)
         watch.look(step)

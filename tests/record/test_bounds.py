@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.gpu.device import Device
+from lightning_gpu_health.measure.lines.sampler import LineSampler
+from lightning_gpu_health.measure.lines.user_code import UserCode
 from lightning_gpu_health.measure.loader import TrainingLoaders
 from lightning_gpu_health.measure.probe import Context, Step
 from lightning_gpu_health.record.files import report_json
@@ -37,7 +39,8 @@ def test_a_long_run(steps):
     clock, record, session = FakeClock(), Record(), Session()
     loop = SimpleNamespace(loaders=lambda: [None], iterators=list, holders=list, trainable_parameters=int)
     phase_clock = phases.PhaseClock(clock.now)
-    session.start(Context(record, phase_clock, Device(), loop, TrainingLoaders(loop, record), True), [], [])
+    lines = LineSampler(UserCode(), phase_clock, is_wanted=True)
+    session.start(Context(record, phase_clock, Device(), loop, TrainingLoaders(loop, record), lines, True), [], [])
     fetch, step = (phases.Region(phase_clock, one, "closed", phase_clock.root) for one in (phases.FETCH, phases.STEP))
     for index in range(steps):
         with fetch:

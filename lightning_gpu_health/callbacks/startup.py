@@ -1,0 +1,63 @@
+"""Times what a Trainer does before its loop, stage by stage. It starts the line sampler, which runs on from there."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+import psutil
+
+from lightning_gpu_health.callbacks import internals
+from lightning_gpu_health.callbacks.options import Options
+from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.lines.sampler import LineSampler
+from lightning_gpu_health.measure.lines.user_code import UserCode
+from lightning_gpu_health.patches import Patches
+from lightning_gpu_health.record import keys
+
+
+class Startup:
+    def __init__(self, trainer: Any, options: Options, now: Callable[[], float]) -> None:
+        self.trainer, self._clock = trainer, phases.PhaseClock(now)
+        self._patches, self.patches = Patches(), Patches()  # the latter stay until the run's end
+        self.resumed: dict[str, Any] = {}  # our state from a checkpoint
+        self.before: dict[str, float] = {}  # what went before the call, where that is known
+        self._enter("setup")
+        user_code = UserCode.of((trainer.lightning_module, trainer.datamodule), options.user_packages)
+        self.lines = LineSampler(user_code, self._clock, options.lines and options.whole)
+        for owner, method, stage, following in internals.startup_stages(trainer):
+            self._patches.put(owner, method, self._stage, stage, following)
+        if self.lines.is_on:
+            self.patches.put(trainer.strategy, "process_dataloader", self._adopt)
+
+    def count_time_before(self) -> None:
+        """For a script's first call of a Trainer: its imports, and whatever else it did."""
+        self._clock.catch_up()
+        age = time.time() - psutil.Process().create_time()
+        self.before["before_fit"] = max(0.0, age - sum(self._clock.spent.values()))
+
+    def finish(self) -> dict[str, float]:
+        """The seconds of each stage."""
+        self._patches.remove()
+        self._clock.catch_up()
+        return {one.part.partition(":")[2]: seconds for one, seconds in self._clock.spent.items() if one.part}
+
+    def close(self) -> None:
+        self._patches.remove()
+        self.patches.remove()
+        self.lines.stop()
+
+    def _enter(self, stage: str) -> None:
+        phases.Region(self._clock, phases.category("startup", keys.STAGE.of(stage), False), "closed").enter()
+
+    def _stage(self, stage: str, following: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._enter(stage)
+        result = method(*args, **kwargs)
+        self._enter(following)
+        return result
+
+    def _adopt(self, process_dataloader: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loader, trainer = process_dataloader(*args, **kwargs), self.trainer
+        is_validation = internals.stage_of(trainer) == "fit" and (trainer.validating or trainer.sanity_checking)
+        self.lines.adopt(loader, "validation" if is_validation else "data_wait")
+        return loader

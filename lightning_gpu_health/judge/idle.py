@@ -1,0 +1,169 @@
+"""Rules about a GPU that is idle inside the step, or busy and still not well used."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
+from typing import Iterator, Sequence
+
+from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge.costs import Cost, Evidence
+from lightning_gpu_health.judge.lines import Blame
+from lightning_gpu_health.judge.rule import driver, probe, rule
+from lightning_gpu_health.record import keys, units
+from lightning_gpu_health.record.environment import Environment
+from lightning_gpu_health.record.figures import driver_busy, unexplained_busy, working_share
+from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.observed import StepTrace
+from lightning_gpu_health.record.places import Site, ranked
+from lightning_gpu_health.record.report import Report
+from lightning_gpu_health.record.window import Window, merge, split
+
+_FIXES = {
+    "sync": "keep the value on the device, and read it less often or after the step's last launch",
+    "bar": "drop prog_bar=True, or redraw less often with TQDMProgressBar(refresh_rate=50)",
+    "host_work": "do this work in the loader's workers or with torch on the device, or less often",
+    "loop": "replace the loop with one operation on the whole tensor; over parameters, with torch._foreach_*",
+    "optimizer": "give the optimizer fused=True, or foreach=True",
+    "launches": 'use a larger batch, or torch.compile(model, mode="reduce-overhead")',
+    "unknown": "remove .item(), .cpu() and CPU work from the step and its hooks; for many small kernels, "
+    'try torch.compile(model, mode="reduce-overhead")',
+}
+
+
+def _driver_or_traces(report: Report) -> str | None:
+    return driver(report) and probe("step traces", if_absent=driver(report))(report)
+
+
+@rule(_driver_or_traces, echoes=True)
+def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
+    whole, environment = evidence.whole, evidence.environment
+    longest = evidence.record.timeline.longest_steps(thresholds.PAUSES + 1)
+    pauses = sum(seconds - longest[-1] for seconds in longest)
+    idle, waits = _traced(evidence, pauses)
+    reading, traced = driver_busy(whole, environment), sum(idle.values()) / max(whole.wall - pauses, 1e-9)
+    is_shared = whole.peaks.get(keys.GPU_PROCESSES, 0) > 1 or unexplained_busy(whole, environment, reading)
+    cost = _by_the_driver(evidence, pauses)
+    summary = f"the driver reads {units.percent(reading or 0)}"
+    if cost is None and (reading is None or is_shared or reading > 0.99) and traced >= thresholds.NOTE_SHARE:
+        cost, summary = Cost(traced * (whole.wall - pauses), whole.wall, whole.steps, traced), "by traced steps"
+    if cost is None or cost.seconds < thresholds.SMALLEST_COST * whole.steps:
+        return
+    summary = f"{cost.per_step()} ({summary})"
+    exposed = Blame(ranked(idle) if sum(idle.values()) >= cost.seconds / 3 else ())
+    cause = _cause(idle, waits) if exposed.places else "unknown"
+    blame, fix = exposed, _FIXES[cause]
+    if cause == "sync":
+        syncs, first = ranked(waits), exposed.places[0]
+        blame = Blame(syncs)
+        work = f"{first.function} (line {first.line})" if first.file else first.call
+        summary += (
+            f"; {'this line waits' if blame.leader else 'several lines wait'} for the GPU, which then waits for {work}"
+        )
+        fix = _FIXES["bar"] if syncs[0].call == "the progress bar" else fix
+    elif cause != "unknown":
+        summary += "; the host " + ("launches many small kernels" if cause == "launches" else "works") + blame.remark()
+        leader = blame.leader
+        if cause == "launches" and leader:
+            is_loop = any(leader.key in trace.loops for trace in evidence.record.traces)
+            fix = _FIXES["optimizer" if leader.call == "the optimizer" else "loop" if is_loop else cause]
+    found = blame.evidence()
+    if cause == "sync":
+        found["places"] = [*found["places"][:1], *exposed.evidence()["places"][:4]]
+    in_validation = sum(seconds for site, seconds in idle.items() if site.phase == "validation") > cost.seconds / 2
+    message = f"the GPU is idle inside the {'validation ' if in_validation else ''}step"
+    phase = "validation" if in_validation else "step"
+    yield cost.finding("idle_in_step", phase, message, summary, fix, cause=cause, driver_busy_fraction=reading, **found)
+
+
+def _cause(idle: dict[Site, float], waits: dict[Site, float]) -> str:
+    """Without a wait, the host would have done its work meanwhile: so waits explain as much idle time as they last."""
+    if sum(waits.values()) >= sum(idle.values()) / 2:
+        return "sync"
+    launching = sum(seconds for site, seconds in idle.items() if site.part == "launches")
+    return "launches" if launching > sum(idle.values()) / 2 else "host_work"
+
+
+def _traced(evidence: Evidence, pauses: float) -> tuple[dict[Site, float], dict[Site, float]]:
+    """The seconds of the run in which the device was idle, and in which the host waited, by site.
+
+    Tracing slows the host, which could expose work that is usually hidden. It leaves the device's own time as it is. So
+    no more is blamed than the usual step takes beyond that.
+    """
+    idle: defaultdict[Site, float] = defaultdict(float)
+    waits: defaultdict[Site, float] = defaultdict(float)
+    whole = evidence.whole
+    for kind, count, seconds in (
+        ("step", whole.steps, _in_step(whole) - whole.total(keys.VALIDATION_STEP) - pauses),
+        ("validation", whole.total(keys.VALIDATION_BATCHES), whole.total(keys.VALIDATION_STEP)),
+    ):
+        traces = _without_worst([one for one in evidence.record.traces if one.kind == kind])
+        seen = sum(sum(one.idle.values()) for one in traces)
+        if len(traces) < thresholds.FEWEST_TRACES or not seen or evidence.environment.other_streams:
+            continue
+        lost = min(seen / len(traces) * count, max(0.0, seconds - count * fmean(one.busy for one in traces)))
+        for one in traces:
+            for site, amount in one.idle.items():
+                idle[site] += amount * lost / seen
+            for site, amount in one.waits.items():
+                waits[site] += amount * count / len(traces)
+    return idle, waits
+
+
+def _without_worst(traces: Sequence[StepTrace]) -> list[StepTrace]:
+    """One hiccup is no pattern."""
+    return sorted(traces, key=lambda one: sum(one.idle.values()))[:-1]
+
+
+def _by_the_driver(evidence: Evidence, pauses: float) -> Cost | None:
+    whole, environment = evidence.whole, evidence.environment
+    reading, idle = driver_busy(whole, environment), _idle_share(whole, environment, pauses)
+    if reading is None or idle is None:
+        return None
+    lasting = max(idle, _idle_share(merge(evidence.since(evidence.onset or 0)), environment, pauses) or 0.0)
+    recent = _idle_share(merge(split(evidence.windows, 2)[-1]), environment, 0.0)
+    if environment.driver == "jetson":  # its readings are single moments, so their mean has a sampling error
+        samples = whole.weight(keys.DRIVER_BUSY) * thresholds.JETSON_SAMPLES_PER_SECOND
+        lasting -= 2 * math.sqrt(max(0.0, reading * (1 - reading)) / samples)
+    if lasting < thresholds.NOTE_SHARE or (recent is not None and recent < min(lasting, thresholds.WARNING_SHARE) / 2):
+        return None
+    return Cost(max(0.0, idle) * (whole.wall - pauses), whole.wall, whole.steps, lasting)
+
+
+def _in_step(window: Window) -> float:
+    return window.phase("step") + window.total(keys.VALIDATION_STEP) - window.total(keys.PEER_WAIT.of("step"))
+
+
+def _idle_share(window: Window, environment: Environment, pauses: float) -> float | None:
+    """The least share of the time in which a step was under way and no kernel ran, leaving out `pauses` seconds."""
+    reading = driver_busy(window, environment)
+    if reading is None or window.wall <= pauses:
+        return None
+    return (_in_step(window) - pauses - reading * window.wall) / (window.wall - pauses)
+
+
+@rule(probe("flops", if_absent="the run was not on CUDA"))
+def gpu_underused(evidence: Evidence) -> Iterator[Finding]:
+    """Notes only: busy says that a kernel ran, and these say what it plainly left unused."""
+    whole, environment = evidence.whole, evidence.environment
+    busy = driver_busy(whole, environment) or working_share(whole, environment)
+    note = Finding("gpu_underused", "note", "", "")
+    if environment.tf32_unused and busy >= thresholds.BUSY_RUN:
+        yield replace(
+            note,
+            message="matrix products run in 32 bits with TF32 off",
+            fix='call torch.set_float32_matmul_precision("high"), or train in "bf16-mixed"; results change slightly',
+            evidence={"summary": f"{environment.device} has tensor cores for TF32", "name": "tf32"},
+        )
+    used = max(whole.peaks.get(key, 0.0) for key in (keys.GPU_MEMORY_MB, keys.TORCH_MEMORY_MB))
+    share = used / (environment.gpu_memory_mb or math.inf)
+    is_paced = any(found.evidence["cause"] == "launches" for found in idle_in_step.find(evidence))
+    if is_paced and 0 < share < thresholds.LITTLE_MEMORY:
+        yield replace(
+            note,
+            message="launches set the pace, and most of the GPU's memory is free",
+            fix="try a larger batch: it needs no more launches",
+            evidence={"summary": f"{units.size(used * 1e6)} is in use, {units.percent(share)} of it", "name": "memory"},
+        )

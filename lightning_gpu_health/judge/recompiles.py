@@ -1,0 +1,54 @@
+"""The rule for code that keeps being compiled."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge.costs import Evidence
+from lightning_gpu_health.judge.rule import probe, rule, same_phase
+from lightning_gpu_health.record import keys, units
+from lightning_gpu_health.record.finding import Finding
+
+
+@rule(probe("compiler"), explains={"idle_in_step": same_phase}, about_speed=False)
+def recompiles(evidence: Evidence) -> Iterator[Finding]:
+    found, whole = evidence.record.compiles, evidence.whole
+    seconds = whole.total(keys.COMPILE_SECONDS)
+    if found.gave_up or (found.steps >= thresholds.RECOMPILES and found.reason):
+        share = min(1.0, seconds / whole.wall) if whole.wall else 0.0
+        is_over = evidence.record.steps > 2 * found.latest and share < thresholds.WARNING_SHARE
+        times = f"{units.count(found.steps or found.count, 'time')}" + (
+            f", for {units.duration(seconds)}" if seconds else ""
+        )
+        is_shape = any(word in (found.reason or "") for word in ("size", "shape", "stride"))
+        fix = "pad or bucket the inputs to a few shapes, or pass dynamic=True to torch.compile"
+        yield Finding(
+            "recompiles",
+            "warning" if found.gave_up or (share >= thresholds.WARNING_SHARE and not is_over) else "note",
+            "torch.compile gave up, and runs the code as it is" if found.gave_up else "torch.compile keeps compiling",
+            fix if is_shape else "make the value that changes a tensor, or keep it out of the compiled function",
+            None if found.gave_up else share,
+            {
+                "summary": f"it compiled again {times}; the guard that failed last: {found.reason}",
+                "phase": "step",
+                "count": found.steps or found.count,
+                "seconds": seconds,
+                "reason": found.reason,
+                "gave_up": found.gave_up,
+                "file": found.file,
+                "line": found.line,
+            },
+        )
+    elif found.new_shapes >= thresholds.NEW_SHAPES:
+        yield Finding(
+            "recompiles",
+            "note",
+            "cudnn.benchmark searches anew for each input shape, and the shapes keep changing",
+            "pad or bucket the inputs to a few shapes, or switch cudnn.benchmark off (Trainer(benchmark=False))",
+            evidence={
+                "summary": f"{units.count(found.new_shapes, 'new batch size')} after warm-up, counted in elements",
+                "count": found.new_shapes,
+                "reason": "cudnn.benchmark",
+            },
+        )

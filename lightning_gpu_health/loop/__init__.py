@@ -1,0 +1,1 @@
+"""The adapter for Fabric and plain PyTorch loops."""

@@ -1,0 +1,172 @@
+"""Tells a plain loop's steps and epochs from its fetches: a step runs from one batch to the request for the next."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gpu_health.callbacks.internals import is_compiling
+from lightning_gpu_health.loop.state import Pass, PlainLoop
+from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.batch import parts_of
+from lightning_gpu_health.measure.lines.user_code import USER
+from lightning_gpu_health.measure.phases import Category, Region
+from lightning_gpu_health.measure.probe import Probe, Step
+from lightning_gpu_health.patches import Patches
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.session import Session
+
+_CATEGORIES = {
+    "data_wait": phases.FETCH,
+    "h2d_copy": phases.COPY,
+    "step": phases.STEP,
+    "logging": phases.category("logging", keys.LOGGER.of("of the loop.logging"), False),
+    "callbacks": phases.category("callbacks", keys.HOOK.of("callbacks"), False),
+    "checkpoint": phases.CHECKPOINT,
+    "validation": phases.VALIDATION_STEP,
+    "epoch_start": phases.EPOCH_START,
+    "other": phases.OTHER,
+}
+
+
+class Steps:
+    def __init__(self, session: Session, model: torch.nn.Module | None, log_every: int) -> None:
+        self.loop = PlainLoop(model, lambda file: session.context.lines.namer.user_code.package(file) == USER)
+        self._session, self._log_every, self._patches = session, log_every, Patches()
+        self._step: Step | None = None  # the one under way
+        self._fed_by: list[Pass] = []  # the passes that have given it a batch
+        self._had_grad = True  # as it began
+        self._epoch = 0
+        self._phases: list[str] = []
+
+    def install(self) -> None:
+        """There is no hook before backward, so the wait for other ranks is timed from DDP's output."""
+        model = getattr(self.loop.model, "_forward_module", self.loop.model)
+        if isinstance(model, DistributedDataParallel):
+            self._session.context.record.environment.strategy = "DDP"
+            self._patches.put(model, "forward", self._forward)
+            self._patches.put(model, "_sync_buffers", self._sync_buffers)
+
+    def start(self, one: Pass) -> Any:
+        """The pass's iterator."""
+        validates = self._is_validating()
+        self._session.context.lines.adopt(one.loader, "validation" if validates else "data_wait")
+        with self._region(phases.VALIDATION_WAIT if validates else phases.EPOCH_START):
+            return iter(one.loader)
+
+    def fetch(self, one: Pass, move: Callable[[Any], Any] | None) -> Any:
+        if one.is_over:
+            raise StopIteration
+        if self._is_validating():
+            return self._next(one, phases.VALIDATION_WAIT, phases.VALIDATION, move)
+        if one in self._fed_by:
+            self._safely(self._end_step)
+        is_new = not self.loop.passes
+        if is_new or not (one in self.loop.passes or self._session.context.record.tuning):
+            self._safely(self._join, one)
+        try:
+            batch = self._next(one, phases.EPOCH_START if is_new else phases.FETCH, phases.COPY, move)
+        except StopIteration:
+            self.leave(one)
+            raise
+        self._fed_by.append(one)
+        if self._step is None:
+            self._step, self._had_grad = Step(batch, self._epoch), torch.is_grad_enabled()
+            self._region(phases.STEP, "step", self._session.context.clock.root).enter()
+        return batch
+
+    def leave(self, one: Pass) -> None:
+        """The pass has run out, or was dropped."""
+        if self._session.is_running and not one.is_over:
+            one.is_over = True
+            if one in self._fed_by[:1]:
+                self._safely(self._end_step)
+            if one in self.loop.passes[:1]:
+                self._safely(self._end_epoch)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        region = self._region(_CATEGORIES[name], "step" if name == "step" else "closed")
+        step = self._step
+        self._phases.append(name)
+        region.enter()
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            if self._step is step:  # else a step began or ended inside, and has moved the clock
+                region.after.enter()
+
+    def last_axis_step(self) -> int | None:
+        return max(0, self.loop.steps - 1) if self._log_every else None
+
+    def close(self) -> None:
+        self._patches.remove()
+        self._end_step()
+
+    def _is_validating(self) -> bool:
+        """In that phase; or in a loop without gradients, inside a step that has them."""
+        return "validation" in self._phases or bool(self._step and self._had_grad and not torch.is_grad_enabled())
+
+    def _next(self, one: Pass, waiting: Category, copying: Category, move: Callable[[Any], Any] | None) -> Any:
+        session = self._session
+        with self._region(waiting):
+            session.tell(Probe.begin_fetch, waiting.phase)
+            try:
+                batch = next(self.loop.iterator_of(one))
+            finally:
+                session.tell(Probe.end_fetch)
+        one.fetched += 1
+        if move is None:
+            return batch
+        if copying is phases.COPY and not self.loop.steps & (self.loop.steps - 1):
+            session.context.record.environment.times_copy = True
+            session.tell(Probe.see_transfer, batch, batch)
+            session.tell(Probe.see_transfer, batch)
+        with self._region(copying):
+            return move(batch)
+
+    def _join(self, one: Pass) -> None:
+        self.loop.join(one)
+        self._session.tell(Probe.see_loaders)
+        if len(self.loop.passes) == 1:
+            self._session.context.record.epoch_steps = one.length()
+            self._session.tell(Probe.begin_epoch)
+
+    def _end_step(self) -> None:
+        step, self._step, self._fed_by = self._step, None, []
+        if step is not None:
+            self.loop.steps += 1
+            logs = self._log_every and not self.loop.steps % self._log_every
+            with self._region(phases.OWN, after=self._session.context.clock.root, timed=False):
+                self._session.end_step(step, self.loop.steps - 1 if logs else None)
+
+    def _end_epoch(self) -> None:
+        self._epoch += 1
+        self._session.tell(Probe.end_epoch)
+        self.loop.clear()
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        attached = () if is_compiling() else (one for one in parts_of(output) if getattr(one, "requires_grad", False))
+        if (first := next(iter(attached), None)) is not None:
+            self._session.tell(Probe.before_backward, first)
+        return output
+
+    def _sync_buffers(self, sync_buffers: Callable[[], None]) -> None:
+        if is_compiling() or self._session.context.clock.region.zone != "step":
+            return sync_buffers()
+        with self._region(phases.PEERS_IN_STEP):
+            return sync_buffers()
+
+    def _region(
+        self, category: Category, zone: str = "closed", after: Region | None = None, timed: bool = True
+    ) -> Region:
+        clock = self._session.context.clock
+        return Region(clock, category, zone, after or clock.region, timed)
+
+    def _safely(self, method: Callable[..., object], *args: Any) -> None:
+        self._session.guard.call("timing", method, *args)

@@ -1,0 +1,171 @@
+"""``watch()``: it drives a session from a loop of the user's own."""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Callable, Iterable, Sequence
+
+import torch
+
+from lightning_gpu_health.callbacks import describe, gating, run
+from lightning_gpu_health.callbacks.options import Options, checked, is_switched_off
+from lightning_gpu_health.export import loggers as logger_sinks
+from lightning_gpu_health.judge.gate import Gate
+from lightning_gpu_health.loop.batches import Batches
+from lightning_gpu_health.loop.steps import Steps
+from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.gpu.device import Device, open_device
+from lightning_gpu_health.measure.lines.sampler import LineSampler
+from lightning_gpu_health.measure.lines.user_code import UserCode
+from lightning_gpu_health.measure.loader import TrainingLoaders
+from lightning_gpu_health.measure.probe import Context
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.observed import Record
+from lightning_gpu_health.record.report import Report, Status
+from lightning_gpu_health.record.window import PHASES
+from lightning_gpu_health.session import Session
+
+_LOG_EVERY = 50  # steps, as in Lightning
+
+
+def watch(
+    model: torch.nn.Module | None = None,
+    *,
+    loggers: Any = (),
+    detect_leaks: bool = True,
+    tune_workers: bool = False,
+    gate: Gate | None = None,
+    report_dir: str | os.PathLike[str] | None = None,
+    batch_size_fn: Callable[[Any], float] | None = None,
+    ignore: Sequence[str] = (),
+    alerts: bool = False,
+    verbose: bool = True,
+    lines: bool = True,
+    user_packages: Sequence[str] = (),
+) -> Watch:
+    """Does for a Fabric or plain loop what ``GpuHealth`` does for a Trainer, and takes the same arguments.
+
+    Args:
+        model: What is trained. It tells the device, and leaks are looked for in it.
+        loggers: A Lightning or Fabric logger or a ``wandb`` run, or a list of those.
+    """
+    arguments = {name: value for name, value in locals().items() if name not in ("model", "loggers")}
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}; loaders go to iterate()")
+    return Watch(model, logger_sinks.checked(loggers), checked(**arguments))
+
+
+class Watch:
+    """A context manager, to be entered once. The session begins with its first loader or phase."""
+
+    def __init__(self, model: torch.nn.Module | None, loggers: Sequence[Any], options: Options) -> None:
+        self._model, self._loggers, self._options = model, loggers, options
+        self._thread: int | None = None  # once it has been entered
+        self._is_open = False
+        self._lines: LineSampler | None = None  # None where we are switched off
+        self._steps: Steps | None = None
+        self._final: Report | None = None
+
+    @property
+    def report(self) -> Report | None:
+        """The final report, or the one so far. None before the first loader."""
+        return self._session.so_far() if self._is_open and self._steps else self._final
+
+    def __enter__(self) -> Watch:
+        if self._thread is not None:
+            raise RuntimeError("this watch has already been entered; call watch() again for another run")
+        rank, options = _rank_and_size()[0], self._options
+        self._session, self._gates = Session(rank), None
+        if not is_switched_off(say=rank == 0):
+            self._gates = gating.Gates([options.gate], rank) if options.gate else None
+            self._startup = phases.PhaseClock(run.now)
+            phases.Region(self._startup, phases.category("startup", keys.STAGE.of("setup"), False), "closed").enter()
+            inner = getattr(self._model, "module", self._model)
+            user_code = self._session.guard.call("lines", UserCode.of, [inner], options.user_packages) or UserCode()
+            self._lines = LineSampler(user_code, self._startup, options.lines)
+        self._thread, self._is_open = threading.get_ident(), True
+        return self
+
+    def iterate(self, loader: Iterable[Any], device: torch.device | str | int | None = None) -> Batches:
+        """The loader's batches, with one step for each. With `device` they are moved there, and that is timed."""
+        self._check("iterate")
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise TypeError(f"iterate() takes a DataLoader or another iterable, not a {type(loader).__name__}")
+        return Batches(loader, None if device is None else torch.device(device), self._begun)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Charges the time inside to a phase, such as "validation" or "checkpoint"."""
+        if name not in PHASES:
+            raise ValueError(f"{name!r} is not a phase; use one of {', '.join(PHASES)}")
+        self._check("phase")
+        steps = self._begun(None)
+        return steps.phase(name) if steps else nullcontext()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        session, gates = self._session, self._gates
+        is_fine = error is None or (isinstance(error, SystemExit) and not error.code)
+        status: Status = "finished" if is_fine else "failed" if isinstance(error, Exception) else "interrupted"
+        steps, path = self._begun(None), None
+        self._is_open = False
+        if steps is not None:
+            session.guard.finish("timing", steps.close)
+            session.guard.finish("timing", session.stop, status, steps.last_axis_step(), error)
+            self._final, path = session.guard.finish("timing", gating.conclude, session, gates) or (None, None)
+            for logger in self._loggers if session.context.record.rank == 0 else ():
+                session.guard.finish("loggers", getattr(logger, "save", int))
+        if self._lines is not None:
+            self._lines.stop()
+        failure = gates.settle(session.exchange, self._final, path) if gates and is_fine else None
+        if session.exchange is not None:
+            session.exchange.close()
+        if failure is not None:
+            raise failure
+
+    def _check(self, method: str) -> None:
+        if not self._is_open:
+            raise RuntimeError(f"{method}() works only inside the block of `with watch(...) as health:`")
+
+    def _begun(self, device: torch.device | None) -> Steps | None:
+        """None where nothing is measured: if we are off or have failed, and on other threads."""
+        self._check("iterate")
+        if threading.get_ident() != self._thread:
+            return None
+        if self._steps is None and self._lines is not None:
+            self._steps = self._session.guard.call("timing", self._begin, self._lines, device)
+        return self._steps
+
+    def _begin(self, lines: LineSampler, root: torch.device | None) -> Steps:
+        session, options, (rank, world_size) = self._session, self._options, _rank_and_size()
+        root = root or next((one.device for one in self._model.parameters()), None) if self._model else root
+        root = root or torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        if root.type == "cuda" and root.index is None:
+            root = torch.device("cuda", torch.cuda.current_device())
+        device = session.guard.call("device", open_device, root, session.guard) or Device(root.type, root.type)
+        nodes = int(os.environ.get("SLURM_NNODES", "1"))
+        local_ranks = max(1, min(world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size // nodes))))
+        environment = describe.machine_environment(device, world_size, local_ranks)
+        environment.ignored, environment.log_every_n_steps = options.ignored, _LOG_EVERY
+        environment.has_trainer = environment.times_copy = environment.can_save_async = False
+        record = Record(environment, rank=rank, tuning=options.tune_workers)
+        steps = Steps(session, self._model, _LOG_EVERY if self._loggers else 0)
+        wishes = options.detect_leaks, options.max_workers, options.batch_size_fn
+        loaders = TrainingLoaders(steps.loop, record, local_ranks)
+        context = Context(record, phases.PhaseClock(run.now), device, steps.loop, loaders, lines, *wishes)
+        record.startup["setup"] = record.startup_seconds = context.clock.since - self._startup.since
+        folder = partial(_default_folder, self._loggers)
+        session.start(context, list(describe.sinks(record, self._loggers, options, folder)), options.metrics)
+        steps.install()
+        return steps
+
+
+def _rank_and_size() -> tuple[int, int]:
+    ranks = torch.distributed
+    return (ranks.get_rank(), ranks.get_world_size()) if ranks.is_available() and ranks.is_initialized() else (0, 1)
+
+
+def _default_folder(loggers: Sequence[Any]) -> str:
+    folders = (getattr(logger, name, None) for logger in loggers[:1] for name in ("log_dir", "save_dir"))
+    return os.path.join(next(filter(None, folders), "."), "gpu_health")

@@ -1,0 +1,156 @@
+"""Traces a step now and then, and works out from its marks where the device was idle and where the host waited."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+
+from lightning_gpu_health.guard import Unavailable
+from lightning_gpu_health.measure import phases
+from lightning_gpu_health.measure.compiler import has_compiled
+from lightning_gpu_health.measure.gpu.tracer import LOOP_HITS, Mark, Tracer, site_of
+from lightning_gpu_health.measure.probe import Context, Probe
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.observed import StepTrace
+from lightning_gpu_health.record.places import Profile, Site
+from lightning_gpu_health.record.timeline import WARMUP_STEPS
+from lightning_gpu_health.record.window import Window
+
+_EARLY_TRACES, _SHORTEST_GAP, _LONGEST_GAP = 8, 4, 300  # the gaps are in batches
+_KEPT = 24  # traces of each kind
+_CAUGHT_UP = 0.00015  # seconds; a device that is this close behind the host has nothing queued
+_BRIEF_WAIT = 0.0005  # is the round trip to an idle device
+_WORKING = (phases.STEP, phases.BACKWARD, phases.OPTIMIZER, phases.VALIDATION_STEP)
+_PARTS = {phases.BACKWARD: "backward", phases.OPTIMIZER: "the optimizer"}
+
+
+class StepTraceProbe(Probe):
+    """A trace runs from the end of one fetch to the start of the next."""
+
+    @classmethod
+    def name_in(cls, context: Context) -> str | None:
+        return "step traces" if context.device.cuda_device is not None and context.lines.is_on else None
+
+    def __init__(self, context: Context) -> None:
+        ranks = torch.distributed
+        if ranks.is_available() and ranks.is_initialized() and "gloo" in str(ranks.get_backend()):
+            raise Unavailable("Gloo's own threads wait for the device, and torch would print a warning for each")
+        self.context, self._jitter = context, random.Random(0)
+        self._batches: Counter[str] = Counter()
+        self._traced: Counter[str] = Counter()
+        self._due = {"step": WARMUP_STEPS + 2, "validation": 3}
+        self._kind, self._validated = "step", 0
+        self._tracer: Tracer | None = None  # until its events have been read
+        self._traced_kind = "step"
+        self._events: list[Any] = []
+
+    def begin_fetch(self, phase: str) -> None:
+        if self._tracer is not None:
+            self._tracer.stop()
+            self._read(self._tracer)
+        self._kind = "validation" if phase == "validation" else "step"
+
+    def end_fetch(self) -> None:
+        kind, context = self._kind, self.context
+        self._batches[kind] += 1
+        self._validated += kind == "validation"
+        if self._batches[kind] < self._due[kind] or self._tracer is not None:
+            return
+        self._traced[kind] += 1
+        gap = min(_LONGEST_GAP, _SHORTEST_GAP * 1.5 ** min(20, max(0, self._traced[kind] - _EARLY_TRACES)))
+        self._due[kind] = self._batches[kind] + round(gap * self._jitter.uniform(0.6, 1.4))
+        if has_compiled():
+            raise Unavailable("a trace function must not run inside code from torch.compile")
+        if sys.gettrace() is None and not torch.cuda.get_sync_debug_mode():  # else the user is debugging
+            self._traced_kind = kind
+            self._tracer = Tracer(context.clock, context.lines, self._events, context.loop.frames())
+            self._tracer.start()
+
+    def fill(self, window: Window) -> None:
+        window.add(keys.VALIDATION_BATCHES, self._validated or None)
+        self._validated = 0
+
+    def end_epoch(self) -> None:
+        if self._tracer is not None:
+            self._tracer.stop(is_whole=False)
+
+    def stop(self) -> None:
+        self.end_epoch()
+        self._tracer = None
+        self._events.clear()
+
+    def _read(self, tracer: Tracer) -> None:
+        if tracer.error is not None:
+            self._tracer = None
+            raise tracer.error
+        events = [mark.event for mark in tracer.marks if mark.event is not None]
+        if tracer.is_whole and (torch.cuda.is_current_stream_capturing() or not events[-1].query()):
+            return
+        self._tracer, record = None, self.context.record
+        if tracer.is_whole and (trace := _analyse(tracer, self._traced_kind, record.steps, record.profile)).busy + len(
+            trace.idle
+        ):
+            others = [one for one in record.traces if one.kind != trace.kind]
+            record.traces = [*others, *[one for one in record.traces if one.kind == trace.kind][1 - _KEPT :], trace]
+
+
+def _analyse(tracer: Tracer, kind: str, step: int, profile: Profile) -> StepTrace:
+    marks, reached = tracer.marks, _device_times(tracer.marks)
+    idle: defaultdict[Site, float] = defaultdict(float)
+    waits: defaultdict[Site, float] = defaultdict(float)
+    in_loops: defaultdict[Site, float] = defaultdict(float)
+    for mark, following, began, ended in zip(marks, marks[1:], reached, reached[1:]):
+        seconds = following.time - mark.time
+        if began is None or ended is None or ended - following.time > _CAUGHT_UP:
+            continue
+        copies = "non_blocking" in profile.text(*mark.name[:2])  # from pageable memory it waits, with no warning
+        if (mark.waits or (copies and not mark.is_idle)) and (seconds > _BRIEF_WAIT or not mark.is_idle):
+            waits[_waiting_site(mark, tracer, profile)] += seconds
+        elif mark.category in _WORKING:
+            launches = mark.in_torch or mark.waits or mark.name[:2] in tracer.on_device
+            launches |= (mark.is_idle and not following.is_idle) or (mark.category in _PARTS and not mark.name[0])
+            site = site_of(mark, "launches" if launches else "host_work")
+            site = site if site.file else site._replace(call=_PARTS.get(mark.category, "Lightning"))
+            (in_loops if mark.in_loop else idle)[site] += max(0.0, following.time - began)
+    _share_out(in_loops, idle, tracer)
+    known = [(mark, moment) for mark, moment in zip(marks, reached) if moment is not None]
+    span = sum(end - start for (mark, start), (_, end) in zip(known, known[1:]) if mark.category in _WORKING)
+    loops = frozenset(f"{file}:{line}" for (file, line), hits in tracer.hits.items() if hits > LOOP_HITS)
+    return StepTrace(kind, step, max(0.0, span - sum(idle.values())), dict(idle), dict(waits), loops)
+
+
+def _device_times(marks: list[Mark]) -> list[float | None]:
+    """When the device got to each mark, by the host's clock. If it was never idle, we know only that it lagged."""
+    timed = [mark for mark in marks if mark.event is not None]
+    since_first = {id(mark): timed[0].event.elapsed_time(mark.event) / 1000 for mark in timed}
+    lags = [since_first[id(mark)] - mark.time for mark in timed]
+    # The largest, since the host may have been held up between an event and its reading of the time.
+    offset = max((lag for mark, lag in zip(timed, lags) if mark.is_idle), default=min(lags) - 1.0)
+    return [
+        mark.time if mark.is_idle else max(mark.time, since_first[id(mark)] - offset) if mark.event else None
+        for mark in marks
+    ]
+
+
+def _waiting_site(mark: Mark, tracer: Tracer, profile: Profile) -> Site:
+    """A progress bar waits for what a line of the user's has asked it to show."""
+    site = site_of(mark)
+    if site.file is None and "ProgressBar" in mark.category.part:
+        shown = (one for one in tracer.marks if "prog_bar" in profile.text(*one.name[:2]).replace("prog_bar=False", ""))
+        return site_of(next(shown, mark))._replace(call="the progress bar")
+    return site if site.file else site._replace(call=mark.category.part.partition(":")[2] or "Lightning")
+
+
+def _share_out(in_loops: dict[Site, float], idle: defaultdict[Site, float], tracer: Tracer) -> None:
+    """The rest of a loop goes to its lines, as their first rounds did."""
+    looping = {
+        site: seconds for site, seconds in idle.items() if tracer.hits[site.file or "", site.line or 0] > LOOP_HITS
+    }
+    for site, seconds in in_loops.items():
+        lines = {one: first for one, first in looping.items() if one.file == site.file and first > 0} or {site: 1.0}
+        for one, first in lines.items():
+            idle[one] += seconds * first / sum(lines.values())

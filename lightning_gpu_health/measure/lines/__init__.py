@@ -1,0 +1,1 @@
+"""Sampling Python stacks, in the training process and in its loaders' workers."""

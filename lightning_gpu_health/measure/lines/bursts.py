@@ -1,0 +1,72 @@
+"""When to take a sample, and how many seconds it stands for."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from contextlib import contextmanager
+from time import monotonic
+from typing import Callable, Iterator
+
+BURST = 0.1  # seconds
+_EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
+_LEAST_SHARE = 0.04
+_SHORTEST_SAMPLE = 0.0005
+_SWITCH_INTERVAL = 5e-5
+
+_usual_interval: list[float] = []  # while we have changed it
+
+
+class Bursts:
+    """Often at first, so that a short run is seen, and seldom later. `share` thins them for one of many workers."""
+
+    def __init__(self, hertz: float, began: float | None = None, share: float = 1.0) -> None:
+        self.began = monotonic() if began is None else began
+        self._period, self._share = 1 / hertz, share
+        self._jitter = random.Random()  # never the user's generator
+
+    def run(self, stops: Callable[[float], bool], take: Callable[[float], None], after: Callable[[], None]) -> None:
+        """`stops` sleeps for some seconds, and says whether to end. `after` follows each burst."""
+        while True:
+            last = monotonic()
+            duty = self._share * min(1.0, max(_LEAST_SHARE, _EAGER / max(last - self.began, _EAGER)))
+            gap = BURST * (1 / duty - 1) * self._jitter.uniform(0, 2)
+            last += gap
+            end = last + BURST
+            if stops(gap):
+                return
+            with _short_switch_interval():
+                while last < end:
+                    now = monotonic()
+                    # A call that holds the GIL yields one late sample, so each stands for the time since the last.
+                    if now - last > _SHORTEST_SAMPLE:
+                        take((min(now, end) - last) / duty + max(0.0, now - end))
+                        last = now
+                    if last < end and stops(self._period * self._jitter.uniform(0.5, 1.5)):
+                        return
+            after()
+
+
+@contextmanager
+def _short_switch_interval() -> Iterator[None]:
+    """At Python's usual 5 ms, we would get the GIL mostly when a call lets go of it, and miss plain Python code."""
+    if _usual_interval:  # another run in this process has it
+        yield
+        return
+    _usual_interval.append(sys.getswitchinterval())
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    try:
+        yield
+    finally:
+        _give_back()
+
+
+def _give_back() -> None:
+    if _usual_interval and abs(sys.getswitchinterval() - _SWITCH_INTERVAL) < 2e-6:  # else the user has set their own
+        sys.setswitchinterval(_usual_interval[0] + 1e-9)  # it is cut to whole microseconds
+    _usual_interval.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_give_back)

@@ -1,0 +1,84 @@
+"""Samples the training thread, from the first moment of a job to its last, and gathers what its workers send."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from time import monotonic
+from typing import Any, Callable
+
+from lightning_gpu_health.guard import Unavailable, attempt
+from lightning_gpu_health.measure.lines.bursts import Bursts
+from lightning_gpu_health.measure.lines.naming import Namer
+from lightning_gpu_health.measure.lines.stack import stack_of
+from lightning_gpu_health.measure.lines.user_code import UserCode
+from lightning_gpu_health.measure.lines.workers import Workers
+from lightning_gpu_health.measure.phases import OWN, PhaseClock
+from lightning_gpu_health.measure.wrapped import inner_loader
+from lightning_gpu_health.record import places
+from lightning_gpu_health.record.places import Profile, Site
+
+HERTZ = 200
+
+
+class LineSampler:
+    """It begins before there is a session, so it keeps any failure in `error`, for its probe to raise."""
+
+    def __init__(self, user_code: UserCode, clock: PhaseClock, is_wanted: bool) -> None:
+        self.namer, self.profile = Namer(user_code), Profile()
+        self.is_on = is_wanted and os.environ.get("GPU_HEALTH_LINES", "").strip().lower() not in ("0", "false", "no")
+        self.error: Exception | None = None
+        self.main_loader: int | None = None  # its id
+        self.latest_in_workers: Site | None = None
+        self._clock, self._step = clock, int
+        self._bursts = Bursts(HERTZ)
+        self._workers = Workers(user_code, self._bursts)
+        self._target, self._running = threading.get_ident(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="gpu-health lines", daemon=True)
+        if self.is_on and not getattr(sys, "_is_gil_enabled", lambda: True)():
+            self.is_on, self.error = False, Unavailable("another thread's stack cannot be read safely without the GIL")
+        if self.is_on:
+            self._running.acquire()
+            self.error = attempt(self._thread.start)[1]
+
+    def follow(self, clock: PhaseClock, step: Callable[[], int]) -> None:
+        """Start-up is over. The loop gets as many early samples as that did."""
+        self._clock, self._step, self._bursts.began = clock, step, monotonic()  # type: ignore[assignment]
+
+    def adopt(self, loader: Any, phase: str) -> None:
+        """Call it before the loader starts its workers."""
+
+        def adopt() -> None:
+            if (inner := inner_loader(loader)) is not None:
+                self.namer.learn(inner.dataset, inner.collate_fn)
+                self._workers.adopt(inner, phase)
+
+        if self.is_on:
+            self.error = attempt(adopt)[1] or self.error
+
+    def add(self, site: Site, seconds: float, squares: float | None = None) -> None:
+        self.profile.add(self._step(), site, seconds, squares)
+
+    def gather(self) -> None:
+        for loader, site, seconds, squares in self._workers.read():
+            is_main = site.phase == "validation" or self.main_loader in (None, loader)
+            self.latest_in_workers = site
+            self.add(site._replace(part=places.WORKERS if is_main else places.OTHER_WORKERS), seconds, squares)
+
+    def stop(self) -> None:
+        if self._running.locked():
+            self._running.release()
+        if self._thread.is_alive():
+            self._thread.join(1.0)
+        self.error = attempt(self.gather)[1] or self.error
+        self._workers.close()
+
+    def _run(self) -> None:
+        stops = lambda seconds: self._running.acquire(timeout=seconds)  # noqa: E731
+        self.error = attempt(lambda: self._bursts.run(stops, self._take, self.gather))[1] or self.error
+
+    def _take(self, seconds: float) -> None:
+        category, stack = self._clock.region.category, stack_of(self._target)
+        if category is not OWN:
+            self.add(Site(category.phase, category.part, *self.namer.name(stack)), seconds)

@@ -1,0 +1,82 @@
+"""What a job can run out of on the host: memory, shared memory and file handles."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from lightning_gpu_health.measure import machine
+from lightning_gpu_health.measure.probe import Context, Probe, Step
+from lightning_gpu_health.record import keys
+from lightning_gpu_health.record.window import Window
+
+_EVERY = 4  # steps between readings, at the least
+_NEWS = 0.15  # of what was left: so much gone since the last review asks for another
+
+
+class ResourceProbe(Probe):
+    """It reads as windows close, and not by the clock: a fast run can fill a small limit within a second."""
+
+    name = "resources"
+
+    def __init__(self, context: Context) -> None:
+        self.context, self._process = context, psutil.Process()
+        self._next_step = 0
+        self._used: dict[str, float] = {}
+        self._alarms: dict[str, float] = {}
+        self._has_news = False
+
+    def fill(self, window: Window) -> None:
+        record = self.context.record
+        if record.steps < self._next_step or record.status != "running":
+            return
+        self._next_step = record.steps + _EVERY
+        with suppress(psutil.Error, OSError):  # there may be no handle left to read with
+            memory = self._process.memory_info()
+            # Without mapped files, shared memory and the page cache, which are not the process's own.
+            record.main_bytes = memory.rss - getattr(memory, "shared", 0)
+            self._used = {
+                "memory": record.main_bytes + self.context.loaders.worker_bytes * len(self.context.loaders.pids)
+            }
+            window.add(keys.MAIN_MEMORY_MB, record.main_bytes / 1e6)
+            window.add(keys.MAIN_ALLOCATED_MB, getattr(memory, "data", memory.rss) / 1e6)
+            if os.name == "posix":
+                self._used["files"] = self._process.num_fds()
+                window.add(keys.OPEN_FILES, self._used["files"])
+            if self.context.loaders.pids and os.path.isdir(machine.SHARED_MEMORY):
+                self._used["shared"] = shutil.disk_usage(machine.SHARED_MEMORY).used
+                window.add(keys.SHARED_MEMORY_MB, self._used["shared"] / 1e6)
+        if self._used.keys() - self._alarms.keys():
+            self.update()
+        self._has_news |= any(used >= self._alarms.get(name, math.inf) for name, used in self._used.items())
+
+    def end_step(self, step: Step) -> bool:
+        """The first batch tells whether the workers' batches will fit into shared memory."""
+        news, self._has_news = self._has_news, False
+        return news or (self.context.record.steps == 1 and bool(self._queued_bytes()))
+
+    def update(self) -> None:
+        record = self.context.record
+        with suppress(psutil.Error, OSError):
+            limits = replace(record.limits, open_files=machine.open_files_limit(), queued_bytes=self._queued_bytes())
+            if record.status == "running" or limits.memory_left is None:
+                limits = replace(limits, memory_left=machine.memory_left(self._process))
+            if os.path.isdir(machine.SHARED_MEMORY):
+                limits = replace(limits, shared_memory=shutil.disk_usage(machine.SHARED_MEMORY).total)
+            record.limits = limits
+            most = {"files": limits.open_files, "shared": limits.shared_memory}
+            for name, used in self._used.items():
+                left = limits.memory_left if name == "memory" else (most[name] or math.inf) - used
+                self._alarms[name] = used + _NEWS * max(8, math.inf if left is None else left)
+
+    see_loaders = update
+
+    def _queued_bytes(self) -> float:
+        record = self.context.record
+        prefetch = record.environment.loader.prefetch_factor or 2
+        return (record.workers.final or 0) * prefetch * self.context.loaders.batch_bytes
