@@ -27,6 +27,8 @@ def example(name, *args):
     ("name", "said"),
     [
         ("leaked_losses.py", "warning[graph_leak]: model.losses"),
+        pytest.param("plain_loop.py", "warning[graph_leak]: losses", marks=pytest.mark.slow),
+        pytest.param("batch_inference.py", "do not decode images at full size", marks=pytest.mark.slow),
         pytest.param("slowing_down.py", "warning[graph_leak]: model.state", marks=pytest.mark.slow),
         pytest.param("draining_queue.py", "warning[prefetch_draining]", marks=pytest.mark.slow),
         pytest.param("bursty_gan.py", "150 steps", marks=pytest.mark.slow),
@@ -87,7 +89,7 @@ model, train_loader = Model(0.02), loader(60)
 """
     result = python("-c", "\n".join([given, *snippets]))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("report: ") == "".join(snippets).count("[GpuHealth(") > 0
+    assert result.stdout.count("report: ") == len(re.findall(r"\[GpuHealth\(|with watch\(", "".join(snippets))) > 0
 
 
 def test_the_architecture_page_quotes_real_code():

@@ -73,7 +73,7 @@ class Brackets:
         put(trainer.precision_plugin, "convert_input", self._cast)
         if trainer.strategy.root_device.type == "cuda":
             put(trainer.strategy, "batch_to_device", self._copy)
-        if self._session.context.record.stage == "fit" and not trainer.lightning_module.automatic_optimization:
+        if self._session.context.record.stage == "fit" and internals.steps_by_hand(trainer.lightning_module):
             put(trainer.strategy, "backward", self._call, "manual backward")
             put(trainer.strategy, "optimizer_step", self._optimizer_step)
         for logger in trainer.loggers:

@@ -59,6 +59,7 @@ def stage_of(trainer: Any) -> Any:
 def startup_stages(trainer: Any) -> Iterator[tuple[Any, str, str, str]]:
     """The methods that run before the loop, as (owner, method, its stage, the stage that follows it)."""
     for connector, method, stage, following in (
+        ("strategy", "setup_environment", "ranks", "setup"),
         ("_data_connector", "prepare_data", "prepare_data", "setup"),
         ("_checkpoint_connector", "_restore_modules_and_callbacks", "restore", "configure_model"),
         ("_checkpoint_connector", "restore_training_state", "restore", "configure_model"),
@@ -73,6 +74,11 @@ def does_nothing(owner: object, hook: str) -> bool:
     """Whether a hook is still Lightning's empty one."""
     function = getattr(getattr(owner, hook, None), "__func__", None)
     return getattr(function, "__module__", "").endswith((".callbacks.callback", ".core.hooks"))
+
+
+def steps_by_hand(module: Any) -> bool:
+    """Under manual optimisation, unless the step is compiled: a method of ours in it would be one more graph break."""
+    return not module.automatic_optimization and not hasattr(module.training_step, "_torchdynamo_orig_callable")
 
 
 def is_plain(profiler: object) -> bool:

@@ -30,7 +30,7 @@ def launch(script: str, args: Sequence[str], report_dir: str | None) -> int:
                 signal.signal(number, handler)
         if not os.path.exists(marker):
             click.echo(
-                "gpu-health: no Trainer.fit() or evaluation ran in the script, so nothing was measured.", err=True
+                "gpu-health: no Trainer.fit() ran in the script, nor an evaluation, so nothing was measured.", err=True
             )
     return 128 - status if status < 0 else status
 

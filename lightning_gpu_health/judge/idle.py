@@ -52,6 +52,7 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     if cost is None or cost.seconds < thresholds.SMALLEST_COST * whole.steps:
         return
     summary = f"{cost.per_step()} ({summary})"
+    idle = _with_their_backward(idle)
     exposed = Blame(ranked(idle) if sum(idle.values()) >= cost.seconds / 3 else ())
     cause = _cause(idle, waits) if exposed.places else "unknown"
     blame, fix = exposed, _FIXES[cause]
@@ -76,6 +77,16 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     message = f"the GPU is idle inside the {'validation ' if in_validation else ''}step"
     phase = "validation" if in_validation else "step"
     yield cost.finding("idle_in_step", phase, message, summary, fix, cause=cause, driver_busy_fraction=reading, **found)
+
+
+def _with_their_backward(idle: dict[Site, float]) -> dict[Site, float]:
+    """Each small kernel of forward has one in backward, so the lines that launch the former answer for both."""
+    lines = {site: seconds for site, seconds in idle.items() if site.file and site.part == "launches"}
+    backward = {site: seconds for site, seconds in idle.items() if not site.file and site.call == "backward"}
+    if not 0 < sum(backward.values()) <= 4 * sum(lines.values()):
+        return idle
+    factor = 1 + sum(backward.values()) / sum(lines.values())
+    return {site: seconds * (factor if site in lines else 1) for site, seconds in idle.items() if site not in backward}
 
 
 def _cause(idle: dict[Site, float], waits: dict[Site, float]) -> str:

@@ -36,6 +36,8 @@ class Blame:
 
     def evidence(self) -> dict[str, Any]:
         leader = vars(self.leader) if self.leader else {}
+        if not leader and self.places and not self.places[0].file and self.samples >= thresholds.FEWEST_SAMPLES:
+            leader = {"call": self.places[0].call}  # there is no line to be wrong about
         listed = [vars(place) for place in self.places[:MOST_PLACES]]
         return {**{name: leader.get(name) for name in ("file", "line", "call")}, "places": listed}
 

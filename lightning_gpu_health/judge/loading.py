@@ -86,8 +86,9 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         doing = "the loader uses the GPU itself"
     elif loading.in_process and loading.cause != "pin_memory":
         doing = "the workers keep up, and the time goes to taking their batches"
-    parts = ("",) if loading.in_process else ("", places.WORKERS)
-    blame = evidence.blame("data_wait", parts.__contains__, since=evidence.onset or 0)
+    blame = evidence.blame("data_wait", "".__eq__, since=evidence.onset or 0)
+    if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
+        blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
     who = kind if evidence.environment.device_type == "cpu" else "the GPU"
     yield cost.finding(

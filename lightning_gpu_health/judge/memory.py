@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterator
 
 from lightning_gpu_health.judge import thresholds
@@ -89,6 +90,8 @@ def _steps_ahead(record: Record, pile: Pile | None, restarts: bool = False) -> f
     is_cache = pile and pile.in_data_set and not pile.store.always_adds
     if record.epoch_steps and (restarts or is_cache or (pile and pile.store.released)):
         return in_epoch
+    if pile and pile.store.line and not pile.store.always_adds:  # it may stop of itself, so only the near future counts
+        return min(3 * record.steps, (record.planned_steps or math.inf) - record.steps)
     if record.planned_steps is None:  # it may go on for as long again, and then some
         return max(in_epoch, 10 * record.steps * (record.status == "running"))
     return max(in_epoch, record.planned_steps - record.steps)

@@ -43,9 +43,9 @@ def same_phase(cause: Finding, symptom: Finding) -> bool:
 
 
 def same_line(cause: Finding, symptom: Finding) -> bool:
-    """Or, where no line is the user's, the same part of a library."""
-    first, second = ([one.evidence.get(name) for name in ("file", "line", "call")] for one in (cause, symptom))
-    return first[:2] == second[:2] if first[0] else bool(first[2]) and first == second
+    """Whether both have the same first place. The parts of a library, where no line is the user's, count as one."""
+    first, second = ([(one["file"], one["line"]) for one in f.evidence.get("places", ())[:1]] for f in (cause, symptom))
+    return bool(first) and first == second and same_phase(cause, symptom)
 
 
 def exact_phases(report: Report) -> str | None:

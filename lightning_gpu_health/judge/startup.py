@@ -18,9 +18,10 @@ _FIXES = {
     "sanity_check": "set Trainer(num_sanity_val_steps=0), or make the validation loader start faster",
     "first_batch": "shorten what the loader, its workers and its sampler do before the first batch",
     "first_step": "if torch.compile takes it, keep its cache between runs (TORCHINDUCTOR_CACHE_DIR)",
+    "ranks": "shorten what the script does before it calls the Trainer, since each rank runs that again",
     "before_fit": "shorten the script's imports and what it does before it calls the Trainer",
 }
-_NOTE_AT_MOST = ("first_step", "before_fit")
+_NOTE_AT_MOST = ("first_step", "before_fit", "ranks")
 
 
 @rule(about_speed=False, echoes=True, is_live=False)

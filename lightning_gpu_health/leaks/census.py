@@ -107,7 +107,7 @@ class Census:
     def _visit(self, owner: Owner) -> list[Owner]:
         cls = type(owner.value)
         self._note_code(owner.value)
-        items = objects.attributes(owner.value)
+        items = objects.cache_of(owner.value) if cls is objects.LRU_CACHE else objects.attributes(owner.value)
         read = len(items)
         self.visits += read
         if issubclass(cls, nn.Module):
@@ -116,7 +116,7 @@ class Census:
         is_namespace = issubclass(cls, (type, types.ModuleType))
         inner, numbered = [], []
         for name, value in items:
-            kind = objects.kind_of(type(value))
+            kind = _kind(value)
             if kind == "nothing" or type(name) is not str or (is_namespace and _is_definition(name, value)):
                 continue
             if kind == "tensor" and name[-1:].isdigit():
@@ -135,7 +135,7 @@ class Census:
         return inner
 
     def _fill(self, holding: Holding, value: Any, weight: float, name: str | None, depth: int) -> None:
-        kind = objects.kind_of(type(value))
+        kind = _kind(value)
         holding.budget -= 1
         if kind == "tensor":
             holding.tensors.append((value, weight))
@@ -173,13 +173,19 @@ class Census:
         return in_time
 
 
+def _kind(value: Any) -> objects.Kind:
+    """A parameter counts only if it has a graph, as a frozen one gets from an update in place."""
+    is_attached_parameter = type(value) is nn.Parameter and graphs.is_attached(value)
+    return "tensor" if is_attached_parameter else objects.kind_of(type(value))
+
+
 def _module_items(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     """A module's attributes as its user writes them, without the bookkeeping that every module has."""
     plain: list[tuple[str, Any]] = []
     for name, value in items:
         if name not in _MODULE_BOOKKEEPING:
             plain.append((name, value))
-        elif name in ("_modules", "_buffers") and issubclass(type(value), dict):
+        elif name in ("_modules", "_buffers", "_parameters") and issubclass(type(value), dict):
             plain += dict.copy(value).items()
         elif name in _HOOKS and issubclass(type(value), dict):
             plain += [("<hook>", hook) for hook in dict.copy(value).values()]

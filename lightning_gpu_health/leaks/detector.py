@@ -81,11 +81,12 @@ class LeakDetector:
         ]
         return max([self._sentinel.retained(self._step), *seen])
 
-    def finish(self, epoch: int, thorough: bool) -> None:
+    def finish(self, epoch: int, thorough: bool, holders_may_end: bool = False) -> None:
+        """A loop's variables end with its function, which is no release."""
         if not self._step:
             return
         self._epoch = epoch
-        self._take_census()
+        self._take_census(notes_gone=not holders_may_end)
         if thorough and self._unexplained():
             gc.collect()  # garbage in a cycle keeps tokens alive too
             growth = self._unexplained()
@@ -113,7 +114,7 @@ class LeakDetector:
             None, "pile", retained, steps, self._epoch - oldest[1], per_step, was_released=self._sentinel.saw_release
         )
 
-    def _take_census(self) -> None:
+    def _take_census(self, notes_gone: bool = True) -> None:
         step = self._step
         moment = Moment(step, self._epoch, list(self._starts))
         # A census makes many short-lived objects, which must not set off a full collection in the middle of a step.
@@ -122,7 +123,7 @@ class LeakDetector:
             unsettled = list(map(partial(self._observe, census=census, moment=moment), census.holdings.values()))
             gone, visits = self._tracks.keys() - census.holdings.keys() if census.complete else set(), census.visits
             del census
-        for path in gone:
+        for path in gone if notes_gone else ():
             self._restart(path, Level(step, self._epoch))
             if not self._tracks[path].longest_released:
                 del self._tracks[path]

@@ -29,7 +29,8 @@ class HostMemoryProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         self.context, self._next_step = context, _SHORTEST_GAP
-        self._first_bytes = self._bytes = self._before_collection = 0.0
+        self._first_bytes = self._bytes = 0.0
+        self._in_use = 0.0, 0.0
         self._lengths: tuple[int, dict[str, int]] = 0, {}  # at the last look, and its step
         self._has_seen_workers = False
         gc.callbacks.append(self._on_collection)
@@ -51,24 +52,18 @@ class HostMemoryProbe(Probe):
     def stop(self) -> None:
         """A collection may pause for long, and makes a parent copy pages too. So we run one only at the end."""
         record = self.context.record
-        if (
-            record.status == "finished"
-            and record.pile is None
-            and record.main_bytes > self._first_bytes + _WORTH_A_COLLECTION
-        ):
+        if record.status == "finished" and record.pile is None and self._grown() > _WORTH_A_COLLECTION:
             gc.collect()
         gc.callbacks.remove(self._on_collection)
 
     def _on_collection(self, moment: str, info: dict[str, int]) -> None:
-        record = self.context.record
-        if (
-            info["generation"] == 2
-            and record.main_bytes > self._first_bytes + _WORTH_A_COLLECTION / 2 > _WORTH_A_COLLECTION / 2
-        ):
-            if moment == "start":
-                self._before_collection = machine.allocated_bytes()
-            else:
-                record.garbage_bytes = max(record.garbage_bytes, self._before_collection - machine.allocated_bytes())
+        if info["generation"] == 2 and self._grown() > _WORTH_A_COLLECTION / 2:
+            before, self._in_use, record = self._in_use, machine.memory_in_use(), self.context.record
+            if moment == "stop":
+                record.garbage_bytes = max(record.garbage_bytes, *(was - now for was, now in zip(before, self._in_use)))
+
+    def _grown(self) -> float:
+        return self.context.record.main_bytes - self._first_bytes if self._first_bytes else 0.0
 
     def _look(self) -> bool:
         record, census = (

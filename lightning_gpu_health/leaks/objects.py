@@ -104,11 +104,6 @@ def attributes(owner: Any) -> list[tuple[str, Any]]:
             with suppress(ValueError):  # an empty cell
                 found.append((name, cell.cell_contents))
         return found
-    if cls is LRU_CACHE:  # one without a limit has a dict; one with a limit shows the collector its entries
-        parts = [part for part in gc.get_referents(owner) if part is not vars(owner) and not callable(part)]
-        return [
-            (_CACHE, parts if owner.cache_info().maxsize else next((one for one in parts if type(one) is dict), []))
-        ]
     if cls is types.MethodType:
         return [("<self>", owner.__self__)]
     if cls is functools.partial:
@@ -121,6 +116,12 @@ def attributes(owner: Any) -> list[tuple[str, Any]]:
             value = descriptor.__get__(owner)
             found += _ends(dict.items(value), _MOST_ATTRIBUTES) if name == "__dict__" else [(name, value)]
     return found
+
+
+def cache_of(function: Any) -> list[tuple[str, Any]]:
+    """As an attribute. An lru_cache without a limit has a dict; one with a limit shows the collector its entries."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function) and not callable(part)]
+    return [(_CACHE, parts if function.cache_info().maxsize else next((one for one in parts if type(one) is dict), []))]
 
 
 def attribute_count(owner: Any) -> int:

@@ -41,4 +41,5 @@ class LeakProbe(Probe):
 
     def stop(self) -> None:
         record = self.context.record
-        self._detector.finish(self._epoch, thorough=record.status == "finished" or record.out_of_memory)
+        thorough = record.status == "finished" or record.out_of_memory
+        self._detector.finish(self._epoch, thorough, holders_may_end=not record.environment.has_trainer)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator
 
+import torch
+
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.census import Holding
 from lightning_gpu_health.record.observed import Store
@@ -22,7 +24,6 @@ _FRESH = {"zeros", "zeros_like", "ones", "empty", "tensor", "new_zeros", "list",
 _RUNS_ONCE = {"__init__", "setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_train_end"}
 _NEW_KEYS = {"global_step", "total_batch_idx", "len"}
 _BUILDS = {"tolist", "ListComp", "DictComp", "List", "Dict", "list", "dict", "load", "readlines", "to_dict", "sorted"}
-_IN_EVERY_STEP = ("training_step", "on_train_batch_end", "on_before_backward", "on_after_backward")
 _BETWEEN_EPOCHS = ("epoch", "validation", "checkpoint")
 _STANDARD_FILES = (
     *(f"{STANDARD}{name}" for name in ("queue", "heapq", "collections", "functools", "bisect")),
@@ -54,6 +55,8 @@ class Target:
         if is_instance and not is_users_class(type(owner.value)):  # a Queue, say: its user knows it by its own name
             names = frozenset([owner.path.rpartition(".")[2]])
             return cls(names, None, "." not in owner.path, attached, chain, frozenset(owner.metric))
+        if issubclass(type(holding.value), torch.nn.Parameter):  # reached through parameters() of a layer above
+            return cls(names | frozenset(owner.path.split(".")[1:2]), None, False, attached, chain)
         known_in = type(owner.value) if is_instance and len(names) < 2 else None
         return cls(names, known_in, not is_instance, attached, chain, frozenset(owner.metric))
 
@@ -65,7 +68,8 @@ def is_users_class(cls: type) -> bool:
 def store_of_cache(owner: Any) -> Store | None:
     """The line of an lru_cache's decorator."""
     code = getattr(vars(owner).get("__wrapped__"), "__code__", None) if type(owner) is objects.LRU_CACHE else None
-    return code and Store(code.co_filename, code.co_firstlineno, True, bounded=owner.cache_info().maxsize is not None)
+    is_bounded = code is not None and owner.cache_info().maxsize is not None
+    return code and Store(code.co_filename, code.co_firstlineno, True, bounded=is_bounded, is_certain=not is_bounded)
 
 
 def find_assignment(name: str, cls: type) -> Store:
@@ -95,6 +99,7 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
     best = min(search.stores, key=lambda found: found[0], default=(None, Store()))[1]
     hooks = (function.__name__ for function, _ in reachable if function.__name__.startswith("on_"))
     is_certain = best.is_certain and not any(word in hook for hook in hooks for word in _BETWEEN_EPOCHS)
+    is_certain = is_certain and all(search.calls_always(function) for function, _ in reachable)
     return replace(best, released=search.released, bounded=search.bounded, is_certain=is_certain)
 
 
@@ -160,6 +165,15 @@ def _words(*nodes: ast.AST) -> set[str]:
     return {getattr(part, "id", None) or getattr(part, "attr", None) or type(part).__name__ for part in parts}
 
 
+def _callee(call: Any) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _go_on_holding(tests: tuple[ast.expr, ...]) -> bool:
+    """Such as "every tenth step" or "from step 1,000 on". A flag may be cleared at any time."""
+    return all(_words(test) & {"Mod", "Gt", "GtE", "Is", "IsNot", "training"} for test in tests)
+
+
 def _guarded(node: ast.AST, tests: tuple[ast.expr, ...] = ()) -> Iterator[tuple[ast.AST, tuple[ast.expr, ...]]]:
     """Every node in source order, with the conditions that it stands under."""
     yield node, tests
@@ -174,6 +188,7 @@ class _Search:
         self.called = called  # the names used by code that may run again and again
         self.stores: list[tuple[tuple[bool, ...], Store]] = []
         self.released = self.bounded = False
+        self.storing: set[str] = set()  # the functions that hold a store
         self.getters: set[str] = set()  # the methods that return it, or a part of it
         self._definitions: dict[str, dict[int, list[ast.AST]]] = {}
         self._read: set[tuple[types.CodeType, frozenset[str]]] = set()
@@ -190,6 +205,15 @@ class _Search:
             for part in _loops(definition) if reader.is_loop else [definition]:
                 for node, tests in _guarded(part):
                     reader.see(node, tests)
+
+    def calls_always(self, function: types.FunctionType) -> bool:
+        """Whether its calls of a function that stores, if any, stand under no condition that may end."""
+        code = function.__code__
+        definitions = (
+            self.parse(code.co_filename).get(code.co_firstlineno, []) if self.storing & _names_in(code) else []
+        )
+        calls = (pair for definition in definitions for pair in _guarded(definition) if isinstance(pair[0], ast.Call))
+        return all(_go_on_holding(tests) for call, tests in calls if _callee(call) in self.storing)
 
     def parse(self, filename: str) -> dict[int, list[ast.AST]]:
         if filename not in self._definitions:
@@ -310,7 +334,8 @@ class _Function:
         always_adds = not may_stop and (key is None or bool(key_words & _NEW_KEYS))
         detaches = all(map(self._adds_no_graph, values))
         unlikely = (detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
-        is_certain = always_adds and not tests and (name in _IN_EVERY_STEP or self.is_loop)
+        is_certain = always_adds and _go_on_holding(tests)
+        self.search.storing |= {name} - _ADDS  # a call of "update" may be anything's
         store = Store(self.function.__code__.co_filename, node.lineno, always_adds, is_certain=is_certain)
         self.search.stores.append((unlikely, store))
 

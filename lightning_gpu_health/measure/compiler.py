@@ -66,7 +66,7 @@ class CompilerProbe(Probe):
         code = max(new, key=lambda one: len(new[one]), default=None)
         if code is None or not new[code]:
             return
-        text = str(new[code][-1].reason)
+        text = str(getattr(new[code][-1], "reason", new[code][-1]))
         lines = [(file, int(line)) for file, line in _GUARDS_LINE.findall(text)] + [
             (code.co_filename, code.co_firstlineno)
         ]

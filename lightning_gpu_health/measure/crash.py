@@ -18,6 +18,7 @@ _SIGNS = {
     "shared_memory": r"bus error|(allocate|insufficient) shared memory|/torch_\S*>.*no space left",
     "host_memory": r"(out of|can(not|'t) allocate|not enough) memory|signal: killed|bad_alloc|memoryerror",
 }
+_DEATHS = {-9: " signal: killed", -7: " bus error"}
 _SPARE_HANDLES = 4
 
 
@@ -36,6 +37,9 @@ class CrashProbe(Probe):
         text = " ".join(
             f"{type(one).__name__} {one}" for one in errors if isinstance(one, (RuntimeError, OSError, MemoryError))
         )
+        if "exited unexpectedly" in text:  # torch names the signal only if its handler has run
+            workers = (one for iterator in self.context.loop.iterators() for one in getattr(iterator, "_workers", ()))
+            text += "".join(_DEATHS.get(worker.exitcode, "") for worker in workers)
         resource = next((name for name, sign in _SIGNS.items() if re.search(sign, text.lower())), None)
         resource = "gpu_memory" if isinstance(error, torch.cuda.OutOfMemoryError) else resource
         if resource is not None:

@@ -112,16 +112,16 @@ class _Mallinfo(ctypes.Structure):
     )
 
 
-def allocated_bytes() -> float:
-    """What malloc has given out, which falls on a free even where the resident size does not. Else the latter."""
-    mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
-    if mallinfo is None:
-        with suppress(psutil.Error, OSError):
-            return float(psutil.Process().memory_info().rss)
-        return 0.0
-    mallinfo.restype = _Mallinfo
-    counts = mallinfo()
-    return float(counts.mapped + counts.used)
+def memory_in_use() -> tuple[float, float]:
+    """The resident bytes, and those that malloc has given out, which fall on a free even where the former do not."""
+    resident, allocated = 0.0, 0.0
+    with suppress(psutil.Error, OSError):
+        resident = psutil.Process().memory_info().rss
+    if sys.platform == "linux" and (mallinfo := getattr(ctypes.PyDLL(None), "mallinfo2", None)):
+        mallinfo.restype = _Mallinfo
+        counts = mallinfo()
+        allocated = counts.mapped + counts.used
+    return resident, allocated
 
 
 def worker_limit(workers: int, batch_bytes: float, prefetch: int, worker_bytes: float, local_ranks: int) -> int | None:

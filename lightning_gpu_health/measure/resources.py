@@ -7,15 +7,17 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
+from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure import machine
 from lightning_gpu_health.measure.probe import Context, Probe, Step
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.window import Window
 
-_EVERY = 4  # steps between readings, at the least
+_SHORTEST_GAP, _LONGEST_GAP = 4, 200  # steps between readings
 _NEWS = 0.15  # of what was left: so much gone since the last review asks for another
 
 
@@ -25,8 +27,12 @@ class ResourceProbe(Probe):
     name = "resources"
 
     def __init__(self, context: Context) -> None:
-        self.context, self._process = context, psutil.Process()
+        try:
+            self.context, self._process = context, psutil.Process()
+        except (psutil.Error, OSError) as error:
+            raise Unavailable(f"process statistics cannot be read: {error}") from error
         self._next_step = 0
+        self._worker: tuple[psutil.Process, float] | None = None
         self._used: dict[str, float] = {}
         self._alarms: dict[str, float] = {}
         self._has_news = False
@@ -35,16 +41,14 @@ class ResourceProbe(Probe):
         record = self.context.record
         if record.steps < self._next_step or record.status != "running":
             return
-        self._next_step = record.steps + _EVERY
+        self._next_step = record.steps + min(_LONGEST_GAP, max(_SHORTEST_GAP, record.steps // 48))
         with suppress(psutil.Error, OSError):  # there may be no handle left to read with
             memory = self._process.memory_info()
-            # Without mapped files, shared memory and the page cache, which are not the process's own.
-            record.main_bytes = memory.rss - getattr(memory, "shared", 0)
-            self._used = {
-                "memory": record.main_bytes + self.context.loaders.worker_bytes * len(self.context.loaders.pids)
-            }
+            record.main_bytes = _own_bytes(memory)
+            self._used = {"memory": record.main_bytes}
             window.add(keys.MAIN_MEMORY_MB, record.main_bytes / 1e6)
             window.add(keys.MAIN_ALLOCATED_MB, getattr(memory, "data", memory.rss) / 1e6)
+            self._read_worker(window)
             if os.name == "posix":
                 self._used["files"] = self._process.num_fds()
                 window.add(keys.OPEN_FILES, self._used["files"])
@@ -54,6 +58,17 @@ class ResourceProbe(Probe):
         if self._used.keys() - self._alarms.keys():
             self.update()
         self._has_news |= any(used >= self._alarms.get(name, math.inf) for name, used in self._used.items())
+
+    def _read_worker(self, window: Window) -> None:
+        """What one has allocated since we first saw it stands for them all."""
+        pids = self.context.loaders.pids
+        with suppress(psutil.Error, OSError):  # workers come and go
+            if pids:
+                worker = self._worker[0] if self._worker and self._worker[0].pid == pids[0] else psutil.Process(pids[0])
+                resident = _own_bytes(worker.memory_info())
+                self._worker = self._worker if self._worker and self._worker[0] is worker else (worker, resident)
+                window.add(keys.WORKER_GROWN_MB, len(pids) * (resident - self._worker[1]) / 1e6)
+                self._used["memory"] += len(pids) * (resident - self._worker[1])
 
     def end_step(self, step: Step) -> bool:
         """The first batch tells whether the workers' batches will fit into shared memory."""
@@ -80,3 +95,8 @@ class ResourceProbe(Probe):
         record = self.context.record
         prefetch = record.environment.loader.prefetch_factor or 2
         return (record.workers.final or 0) * prefetch * self.context.loaders.batch_bytes
+
+
+def _own_bytes(memory: Any) -> float:
+    """Without mapped files, shared memory and the page cache."""
+    return float(memory.rss - getattr(memory, "shared", 0))

@@ -30,6 +30,5 @@ class WorkerMemoryProbe(Probe):
                 grown = max(0.0, resident - self._first[1])
                 self._loaders.worker_bytes, scale = memory.uss, len(pids) / 1e6
                 window.add(keys.WORKER_MEMORY_MB, scale * memory.uss)
-                window.add(keys.WORKER_GROWN_MB, scale * grown)
                 window.add(keys.WORKER_COPIED_MB, scale * (min(memory.uss, resident) - grown))
         return window

@@ -105,10 +105,16 @@ def ranked(seconds: Mapping[Site, float], whole: float | None = None) -> list[Pl
             named = site._replace(phase="", part="")
             sites[named] = sites.get(named, 0.0) + amount
     places = [
-        Place(*max(sites, key=sites.__getitem__)[2:], round(min(1.0, sum(sites.values()) / whole), 4))
-        for sites in by_line.values()
+        Place(*_main_call(sites)[2:], round(min(1.0, sum(sites.values()) / whole), 4)) for sites in by_line.values()
     ]
     return sorted(places, key=lambda place: -place.share)
+
+
+def _main_call(sites: dict[Site, float]) -> Site:
+    """A line's time may be spread over several calls, which together outweigh its own."""
+    calls = {site: seconds for site, seconds in sites.items() if site.call}
+    chosen = calls if sum(calls.values()) >= sum(sites.values()) / 3 else sites
+    return max(chosen, key=chosen.__getitem__)
 
 
 def digest(text: str) -> str:

@@ -29,14 +29,14 @@ def test_we_add_one_wait_after_the_last_step_and_no_work():
     print(f"{sum(added.values()) / STEPS:.1f} calls a step: {dict(added)}")
     costly = (*standin.SYNCS, "kernel", "cudaMemcpyAsync", "cudaMalloc")
     assert {name: added[name] for name in costly if added[name]} == {"cudaEventSynchronize": 1}
-    assert added["cudaEventRecord"] <= 5.5 * STEPS
-    assert added["cudaStreamQuery"] == 0
+    assert added["cudaEventRecord"] <= 9 * STEPS  # six in each step, and those of the traced steps
+    assert added["cudaStreamQuery"] <= 3 * STEPS  # only in the traced steps
 
 
 def test_under_wsl_each_event_is_sent_on_at_once(monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "5.15.167.4-microsoft-standard-WSL2")
     added = added_calls()
-    assert added["cudaStreamQuery"] == added["cudaEventRecord"] > STEPS
+    assert added["cudaStreamQuery"] >= added["cudaEventRecord"] > STEPS
 
 
 def test_without_nvml_the_events_give_an_upper_bound(monkeypatch):

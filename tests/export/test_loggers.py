@@ -11,7 +11,7 @@ from tests.support.training import Logs, Model, Recorder, fit, loader, python
 ON_A_CPU = {
     *("busy_fraction", "input_wait_ms", "data_wait_ms", "h2d_copy_ms", "input_wait_max_ms", "data_wait_fraction"),
     *("step_ms", "outside_step_ms", "samples_per_second", "retained_graphs", "num_workers"),
-    *("cpu_fraction", "host_memory_mb"),
+    *("cpu_fraction", "host_memory_mb", "forward_ms", "backward_ms", "optimizer_ms"),
 }
 
 

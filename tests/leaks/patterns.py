@@ -1,5 +1,8 @@
 """Ways to keep tensors between steps. In a leak, "# leak" marks the line to be named."""
 
+import functools
+import heapq
+import queue
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
@@ -494,6 +497,80 @@ class ReplacedAtTheStart(Appended):
 class Zeroed(RunningTotal):
     def on_train_epoch_end(self):
         self.total = 0.0
+
+
+@leaks("model.losses")
+class OnAHeap(Keeps):
+    def keep(self, loss, predictions):
+        heapq.heappush(self.losses, (self.global_step, loss))  # leak
+
+
+@leaks("model.waiting.queue")
+class InAQueue(Keeps):
+    def prepare(self):
+        self.waiting = queue.Queue()
+
+    def keep(self, loss, predictions):
+        self.waiting.put(loss)  # leak
+
+
+@leaks("model.remember's cache")
+class InAnLruCache(Keeps):
+    def prepare(self):
+        @functools.lru_cache(maxsize=None)  # leak
+        def remember(loss):
+            return loss * 2
+
+        self.remember = remember
+
+    def keep(self, loss, predictions):
+        self.remember(loss)
+
+
+@leaks("model.table")
+class InPlaceThroughAGetter(Keeps):
+    def prepare(self):
+        self.table["loss"] = torch.zeros(())
+
+    def cell(self, name):
+        return self.table[name]
+
+    def keep(self, loss, predictions):
+        self.cell("loss").add_(loss)  # leak
+        if self.global_step % 10 == 9:
+            self.cell("loss").zero_()
+
+
+@leaks("model.window")
+class RolledBuffer(Keeps):
+    def prepare(self):
+        self.register_buffer("window", torch.zeros(64))
+
+    def keep(self, loss, predictions):
+        self.window = torch.cat([self.window[4:], predictions * 2])  # leak
+
+
+@leaks("model.teacher.bias")
+class FrozenCopy(Keeps):
+    def prepare(self):
+        self.teacher = nn.Linear(8, 16).requires_grad_(False)
+
+    def keep(self, loss, predictions):
+        for frozen, live in zip(self.teacher.parameters(), self.net[0].parameters()):
+            frozen.mul_(0.9).add_(live, alpha=0.1)  # leak
+
+
+@innocent(NOTE)
+class WhileAFlagIsSet(Keeps):
+    calibrating = True
+
+    def remember(self, loss):
+        self.losses.append(loss)
+
+    def keep(self, loss, predictions):
+        if self.calibrating:
+            self.remember(loss)
+        self.calibrating = self.global_step < 70
 
 
 @innocent(NOTE)

@@ -15,7 +15,7 @@ def test_a_collection_is_charged_to_the_phase_that_it_interrupted(clock):
             phases.Region(phase_clock, phases.FETCH, "closed").enter()
 
     phases.Region(phase_clock, phases.STEP, "step").enter()
-    probe, garbage = CollectorProbe(SimpleNamespace(clock=phase_clock)), Garbage()
+    probe, garbage = CollectorProbe(SimpleNamespace(clock=phase_clock, lines=SimpleNamespace(is_on=False))), Garbage()
     garbage.cycle = garbage
     del garbage
     gc.collect()

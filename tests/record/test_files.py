@@ -44,7 +44,7 @@ def holds(now, stored):
 def test_format_1_opens_whole():
     assert check().exit_code == 1
     assert holds(json.loads(to_json(files.load_report("."))), json.loads(REPORT))
-    assert json.loads(to_json(files.load_baseline("baseline.json"))) == json.loads(BASELINE)
+    assert json.loads(to_json(files.load_baseline("baseline.json"))) == {**json.loads(BASELINE), "stage": "fit"}
 
 
 def test_format_1_of_the_tuners_state(monkeypatch):

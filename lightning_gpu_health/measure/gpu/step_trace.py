@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import Counter, defaultdict
+from statistics import median
 from typing import Any
 
 import torch
@@ -111,10 +112,7 @@ def _analyse(tracer: Tracer, kind: str, step: int, profile: Profile) -> StepTrac
         if (mark.waits or (copies and not mark.is_idle)) and (seconds > _BRIEF_WAIT or not mark.is_idle):
             waits[_waiting_site(mark, tracer, profile)] += seconds
         elif mark.category in _WORKING:
-            launches = mark.in_torch or mark.waits or mark.name[:2] in tracer.on_device
-            launches |= (mark.is_idle and not following.is_idle) or (mark.category in _PARTS and not mark.name[0])
-            site = site_of(mark, "launches" if launches else "host_work")
-            site = site if site.file else site._replace(call=_PARTS.get(mark.category, "Lightning"))
+            site = _idle_site(mark, tracer, has_launched=mark.is_idle and not following.is_idle)
             (in_loops if mark.in_loop else idle)[site] += max(0.0, following.time - began)
     _share_out(in_loops, idle, tracer)
     known = [(mark, moment) for mark, moment in zip(marks, reached) if moment is not None]
@@ -136,6 +134,14 @@ def _device_times(marks: list[Mark]) -> list[float | None]:
     ]
 
 
+def _idle_site(mark: Mark, tracer: Tracer, has_launched: bool = False) -> Site:
+    launches = has_launched or mark.in_torch or mark.waits or mark.name[:2] in tracer.on_device
+    if mark.name[0]:
+        return site_of(mark, "launches" if launches else "host_work")
+    part = _PARTS.get(mark.category)
+    return site_of(mark, "launches" if launches or part else "host_work")._replace(call=part or "Lightning")
+
+
 def _waiting_site(mark: Mark, tracer: Tracer, profile: Profile) -> Site:
     """A progress bar waits for what a line of the user's has asked it to show."""
     site = site_of(mark)
@@ -146,11 +152,13 @@ def _waiting_site(mark: Mark, tracer: Tracer, profile: Profile) -> Site:
 
 
 def _share_out(in_loops: dict[Site, float], idle: defaultdict[Site, float], tracer: Tracer) -> None:
-    """The rest of a loop goes to its lines, as their first rounds did."""
-    looping = {
-        site: seconds for site, seconds in idle.items() if tracer.hits[site.file or "", site.line or 0] > LOOP_HITS
-    }
+    """The rest of a loop goes to its lines, by what each usually took in the first rounds."""
+    rounds: defaultdict[Site, list[float]] = defaultdict(list)
+    for mark, following in zip(tracer.marks, tracer.marks[1:]):
+        if not mark.in_loop and tracer.hits[mark.name[0] or "", mark.name[1] or 0] > LOOP_HITS:
+            rounds[_idle_site(mark, tracer)].append(following.time - mark.time)
+    usual = {site: median(times) * len(times) for site, times in rounds.items() if len(times) > 1}
     for site, seconds in in_loops.items():
-        lines = {one: first for one, first in looping.items() if one.file == site.file and first > 0} or {site: 1.0}
-        for one, first in lines.items():
-            idle[one] += seconds * first / sum(lines.values())
+        lines = {one: time for one, time in usual.items() if one.file == site.file and time > 0} or {site: 1.0}
+        for one, time in lines.items():
+            idle[one] += seconds * time / sum(lines.values())

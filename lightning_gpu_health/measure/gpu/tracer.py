@@ -32,6 +32,7 @@ _MOST_EVENTS, _MOST_MARKS, _ANCHORS = 600, 4000, 3
 _SILENT_WAITS = ("synchronize", "empty_cache")  # torch does not warn of these
 _REORDER_FILTERS = ("simplefilter", "filterwarnings", "resetwarnings")
 _COMPILING = ("compile_wrapper", "catch_errors")
+_OURS = "lightning_gpu_health"
 _NOBODYS: Name = (None, None, None, None)
 
 _active: list[Tracer] = []
@@ -91,9 +92,10 @@ class Tracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        is_users = self._lines.namer.user_code.package(code.co_filename) == USER
+        package = self._lines.namer.user_code.package(code.co_filename)
+        is_users = package == USER
         is_special = code.co_name in (*_SILENT_WAITS, *_REORDER_FILTERS, *_COMPILING)
-        from_user = frame.f_back is not None and frame.f_back.f_trace == self._on_line
+        from_user = frame.f_back is not None and frame.f_back.f_trace == self._on_line and package != _OURS
         if is_users or is_special or from_user or self._clock.region is not self._region:
             return self._safely(self._see_call, frame, is_users, from_user)
         return None

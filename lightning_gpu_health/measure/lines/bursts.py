@@ -11,7 +11,7 @@ from typing import Callable, Iterator
 
 BURST = 0.1  # seconds
 _EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
-_LEAST_SHARE = 0.04
+_LEAST_SHARE = 0.02
 _SHORTEST_SAMPLE = 0.0005
 _SWITCH_INTERVAL = 5e-5
 

@@ -1,0 +1,202 @@
+"""What leaves the GPU idle inside the step. On the stand-in, each lost fraction is also held against the truth."""
+
+import time
+import warnings
+
+import pytest
+import torch
+
+from lightning_gpu_health import GpuHealth, watch
+from lightning_gpu_health.measure.gpu import cuda
+from tests.cuda import standin
+from tests.gpu.workloads import fit_on_gpu, kernel, pinned
+from tests.support.marked import marked, named
+from tests.support.training import AfterStep, Model, Recorder, compute, finding, real_time, trainer
+
+pytestmark = [real_time, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+SYNCS = {
+    "item": lambda t: t.sum().item(),
+    "if": lambda t: bool(t.sum() > 0),
+    "cpu": lambda t: t.cpu(),
+    "mask": lambda t: t[t > 0],
+    "a list as index": lambda t: t[[0, 1]],
+    "torch.tensor": lambda t: torch.tensor([1.0], device="cuda"),
+    "synchronize": lambda t: torch.cuda.synchronize(),
+    "stream": lambda t: torch.cuda.current_stream().synchronize(),
+    "empty_cache": lambda t: (torch.empty(2**25, device="cuda"), None)[1] or torch.cuda.empty_cache(),
+}
+
+
+class Plants(Model):
+    def __init__(self, plant):
+        super().__init__()
+        self.plant = plant
+
+    def loss(self, batch):
+        self.plant(batch)
+        return super().loss(batch)
+
+
+def run(model, steps=56, is_bound=False, **settings):
+    ends = []
+    callbacks = [AfterStep(lambda: ends.append(standin.idle_at()))] if standin.LOADED else []
+    with torch.autograd.set_multithreading_enabled(not standin.LOADED):
+        report = fit_on_gpu(model, pinned(steps), callbacks=callbacks, **settings)
+    print(*report.findings, sep="\n")
+    for found in report.warnings if standin.LOADED else ():
+        truth = 1 - standin.kernel_seconds(ends[9], ends[-1]) / (ends[-1] - ends[9])
+        assert truth - 0.07 < found.lost_fraction < (1 if is_bound else truth + 0.07)
+    return report
+
+
+@pytest.fixture(params=["with NVML", "without"])
+def has_driver(request, monkeypatch):
+    if request.param == "without":
+        monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
+    return request.param != "without"
+
+
+@pytest.mark.parametrize("kind", SYNCS)
+def test_a_sync_that_exposes_host_work(kind, monkeypatch):
+    def plant(batch):
+        kernel(0.03)
+        SYNCS[kind](batch)
+        time.sleep(0.02)  # cause
+
+    monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
+    found = finding(run(Plants(plant)), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("sync", (__file__, SYNCS[kind].__code__.co_firstlineno))
+    assert (found.evidence["places"][1]["file"], found.evidence["places"][1]["line"]) == marked(plant)
+
+
+@pytest.mark.usefixtures("has_driver")
+def test_host_work_that_sets_the_pace():
+    def plant(batch):
+        kernel(0.015)
+        time.sleep(0.01)
+        time.sleep(0.035)  # cause
+
+    found = finding(run(Plants(plant)), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("host_work", marked(plant))
+
+
+def test_a_loop_of_tiny_kernels(has_driver):
+    def plant(batch):
+        scores = batch.repeat(200, 1)
+        for row in range(800):
+            scores[row, 4:] = -1e4  # cause
+
+    found = finding(run(Plants(plant), is_bound=not has_driver), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("launches", marked(plant))
+    assert found.fix.startswith("replace the loop")
+
+
+def test_a_loop_that_begins_behind_queued_work_answers_for_its_backward_too():
+    class Masks(Model):
+        def loss(self, batch):
+            kernel(0.008)
+            scores = self.net[0](batch).repeat(200, 1)
+            for row, length in enumerate(torch.randint(1, 16, (800,))):
+                scores[row, int(length) :] = -1e4  # cause
+            return scores.mean()
+
+    found = finding(run(Masks()), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("launches", marked(Masks))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda batch: (kernel(0.04), compute(0.015)),
+        lambda batch: (kernel(0.06), time.sleep(0.02), batch.sum().item()),
+        lambda batch: [kernel(0.0004) for _ in range(100)],
+    ],
+    ids=["hidden host work", "a sync that costs nothing", "launches that keep ahead"],
+)
+def test_healthy_twins(plant, monkeypatch):
+    monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
+    assert run(Plants(plant)).warnings == []
+
+
+def test_a_progress_bar_that_waits():
+    class Shows(Model):
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.02)
+            kernel(0.03)
+            loss = self.loss(batch)
+            self.log("loss", loss, prog_bar=True)  # cause
+            return loss
+
+    found = finding(fit_on_gpu(Shows(), pinned(56), enable_progress_bar=True), "idle_in_step")
+    assert (found.evidence["cause"], named(found), "prog_bar" in found.fix) == ("sync", marked(Shows), True)
+
+
+def test_host_work_in_validation():
+    class Scores(Model):
+        def validation_step(self, batch, batch_idx):
+            time.sleep(0.03)  # cause
+
+    health = GpuHealth()
+    trainer(health, accelerator="cuda", max_epochs=3).fit(Scores(0.01, kernel), pinned(20), pinned(15))
+    found = finding(health.report, "idle_in_step")
+    assert (found.evidence["phase"], found.evidence["cause"], named(found)) == (
+        "validation",
+        "host_work",
+        marked(Scores),
+    )
+
+
+def test_filters_and_the_debug_mode_stay_the_users_and_a_capture_survives(capfd):
+    def plant(batch):
+        batch.sum().item()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            batch.sum().item()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            kernel(1e-5)
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        before = list(warnings.filters)
+        report = fit_on_gpu(Plants(plant), pinned(30))
+        assert warnings.filters == before
+    assert (report.steps, report.probes["step traces"].status, torch.cuda.get_sync_debug_mode()) == (30, "on", 0)
+    assert "ynchroniz" not in " ".join(str(one.message) for one in shown) + capfd.readouterr().err
+
+
+def test_mfu_and_the_parts_of_a_step(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "Tesla V100-SXM2")
+    model, logger = Model(0.02, kernel), Recorder()
+    model.flops_per_batch = 0.01 * 15.7e12  # 10 ms of that card's peak
+    model.net[0].weight.register_hook(lambda gradient: kernel(0.01))
+    report = fit_on_gpu(model, pinned(60), logger=logger, log_every_n_steps=20)
+    row = logger.rows[-1][1]
+    assert row["gpu_health/mfu"] == pytest.approx(1 / 3, abs=0.05)
+    assert [row["gpu_health/forward_ms"], row["gpu_health/backward_ms"]] == pytest.approx([20, 10], abs=2)
+    assert ("gpu_underused" in [one.code for one in report.findings]) == (torch.cuda.get_device_capability()[0] >= 8)
+
+
+def test_out_of_memory():
+    health, model = GpuHealth(), Plants(lambda batch: model.global_step == 3 and torch.empty(2**42, device="cuda"))
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        trainer(health, accelerator="cuda").fit(model, pinned(10))
+    evidence = finding(health.report, "crash").evidence
+    assert (evidence["resource"], evidence["was_growing"]) == ("gpu_memory", False)
+    assert evidence["parameters"] == 4 * sum(one.numel() for one in model.parameters())
+
+
+def test_predict_and_a_plain_loop():
+    class Predicts(Model):
+        def predict_step(self, batch, batch_idx):
+            kernel(0.01)
+
+    health = GpuHealth()
+    trainer(health, accelerator="cuda").predict(Predicts(), pinned(55, 0.03))
+    assert finding(health.reports["predict"], "input_bound").lost_fraction == pytest.approx(2 / 3, abs=0.1)
+    with watch(Model().cuda()) as watched:
+        for batch in watched.iterate(pinned(56), "cuda"):
+            kernel(0.03)
+            batch.sum().item()  # cause
+            time.sleep(0.02)
+    assert named(finding(watched.report, "idle_in_step")) == marked(test_predict_and_a_plain_loop)

@@ -1,0 +1,185 @@
+"""Loops without a Trainer."""
+
+import random
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from lightning_fabric import Fabric
+from lightning_fabric.loggers import CSVLogger
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from lightning_gpu_health import Gate, GateFailed, watch
+from lightning_gpu_health.record.files import load_report
+from tests.lines.planted import TwoLines
+from tests.support.marked import marked, named
+from tests.support.training import Model, Recorder, finding, loader, real_time, warned
+from tests.support.wandb_files import Stored
+
+
+def step(model, batch):
+    loss = model.training_step(batch.float(), 0)
+    loss.backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.01 * parameter.grad
+            parameter.grad = None
+    return loss
+
+
+def train(model, data, epochs=1, **settings):
+    with watch(model, **settings) as health:
+        for _ in range(epochs):
+            for batch in health.iterate(data):
+                step(model, batch)
+    return health.report
+
+
+@pytest.mark.smoke
+def test_a_slow_loader(clock):
+    logger = Recorder()
+    report = train(Model(0.01, clock.sleep), loader(60, 0.03, clock.sleep), 2, loggers=logger)
+    assert (report.steps, warned(report), report.busy_fraction) == (120, ["input_bound"], pytest.approx(0.25))
+    assert (report, report.stage, "h2d_copy" in report.seconds) == (load_report("gpu_health"), "fit", False)
+    assert logger.column("gpu_health/step_ms") == pytest.approx({49: 10, 99: 10, 119: 10})
+    assert not logger.column("gpu_health/h2d_copy_ms")
+
+
+def test_a_healthy_loop_and_one_that_slows_down(clock):
+    assert train(Model(0.02, clock.sleep), loader(100)).findings == []
+    assert warned(train(Model(lambda n: 0.02 + 0.0004 * n, clock.sleep), loader(150))) == ["slowdown"]
+
+
+@real_time
+def test_the_line_in_a_worker_and_the_tuner():
+    found = finding(train(Model(0.002), DataLoader(TwoLines(), batch_size=None, num_workers=1)), "input_bound")
+    assert named(found) == marked(TwoLines)
+    seen = []
+    with watch(tune_workers=True) as health:
+        for _ in range(2):
+            for batch in health.iterate(DataLoader(range(50), collate_fn=lambda items: time.sleep(0.03) or items[0])):
+                seen.append(batch)
+                time.sleep(0.01)
+    assert (seen, health.report.workers.final > 0) == (list(range(50)) * 2, True)
+
+
+def keeps_a_list(model, health):
+    losses = []
+    for batch in health.iterate(loader(100)):
+        losses.append(step(model, batch))  # cause
+
+
+def keeps_a_total(model, health):
+    total = 0
+    for batch in health.iterate(loader(100)):
+        total = total + step(model, batch)  # cause
+
+
+def keeps_numbers(model, health):
+    losses = []
+    for batch in health.iterate(loader(100)):
+        loss = step(model, batch)
+        losses.append(loss.item())
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("loop", "holder"), [(keeps_a_list, "losses"), (keeps_a_total, "total"), (keeps_numbers, None)]
+)
+def test_a_leak_in_a_local_variable(clock, loop, holder):
+    model = Model()
+    with watch(model) as health:
+        loop(model, health)
+    found = [(one.code, one.evidence["holder"], named(one)) for one in health.report.warnings]
+    assert found == ([("graph_leak", holder, marked(loop))] if holder else [])
+
+
+def test_break_enumerate_len_tqdm_zip_and_validation(clock):
+    model, data = Model(0.02, clock.sleep), loader(30, 0.001, clock.sleep)
+    with watch(model) as health:
+        assert len(health.iterate(data)) == 30
+        for index, batch in enumerate(tqdm(health.iterate(data))):
+            step(model, batch)
+            if index == 9:
+                with torch.no_grad():
+                    assert len(list(health.iterate(loader(5, 0.1, clock.sleep)))) == 5
+                break
+        clock.sleep(1)
+        for batch, _ in zip(health.iterate(data), health.iterate(loader(20, 0.001, clock.sleep))):
+            step(model, batch)
+        with health.phase("validation"):
+            for _ in health.iterate(loader(5, 0.1, clock.sleep)):
+                clock.sleep(0.1)
+        with health.phase("checkpoint"):
+            clock.sleep(0.25)
+    seconds = health.report.seconds
+    assert health.report.steps in (30, 31)  # zip takes a batch that it cannot pair
+    assert [seconds[name] for name in ("step", "validation", "checkpoint", "other")] == pytest.approx(
+        [0.6, 1.5, 0.25, 1]
+    )
+
+
+def test_weights_and_random_streams_are_identical():
+    def run(watched):
+        model, first, second = Model(), loader(12, shuffle=True, num_workers=1), loader(12, shuffle=True)
+        random.seed(0)
+        with watch(model) as health:
+            for _ in range(2):
+                for a, b in zip(*(health.iterate(one, "cpu") if watched else one for one in (first, second))):
+                    step(model, a + 2 * b)
+        return [one.tolist() for one in model.parameters()], torch.rand(1).item(), random.random()
+
+    assert run(True) == run(False)
+
+
+def test_fabric(clock):
+    fabric = Fabric(accelerator="cpu", devices=1, loggers=CSVLogger("logs"))
+    net, data = fabric.setup(Model().net), fabric.setup_dataloaders(loader(60, 0.03, clock.sleep))
+    with watch(net, loggers=fabric.loggers) as health:
+        for batch in health.iterate(data):
+            fabric.backward(net(batch).mean())
+            clock.sleep(0.01)
+    folder = Path(fabric.logger.log_dir)
+    assert warned(load_report(folder / "gpu_health")) == ["input_bound"]
+    assert ("gpu_health/h2d_copy_ms" in (folder / "metrics.csv").read_text(), data._num_iter_calls) == (True, 1)
+
+
+def test_a_wandb_run(clock):
+    wandb = pytest.importorskip("wandb")
+    run = wandb.init(dir=".")
+    train(Model(0.02, clock.sleep), loader(150), loggers=run)
+    files = run.dir
+    run.finish()
+    assert Stored(files).column("gpu_health/step_ms") == pytest.approx({49: 20, 99: 20, 149: 20})
+
+
+def test_an_error_passes_through_and_a_gate_raises(clock):
+    with pytest.raises(ZeroDivisionError), watch() as health:
+        for index, _ in enumerate(health.iterate(range(9))):
+            assert 1 / (4 - index)
+    assert (health.report.status, health.report.steps) == ("failed", 5)
+    with pytest.raises(GateFailed):
+        train(Model(0.01, clock.sleep), loader(60, 0.03, clock.sleep), gate=Gate(min_busy_fraction=0.5))
+    assert load_report("gpu_health").gate.verdict == "fail"
+
+
+def test_misuse():
+    health = watch()
+    with pytest.raises(RuntimeError, match="only inside"):
+        health.iterate([1])
+    with health, pytest.raises(ValueError, match="'eval' is not a phase; use one of data_wait"):
+        health.phase("eval")
+    with pytest.raises(RuntimeError, match="already been entered"), health:
+        pass
+    for arguments, words in (({"model": [1]}, "loaders go to iterate"), ({"loggers": "logs"}, "loggers must be")):
+        with pytest.raises(TypeError, match=words):
+            watch(**arguments)
+
+
+def test_switched_off_it_still_moves_the_batches(monkeypatch):
+    monkeypatch.setenv("GPU_HEALTH_DISABLE", "1")
+    with watch() as health, health.phase("other"):
+        assert [batch["x"].device.type for batch in health.iterate([{"x": torch.ones(1)}], "meta")] == ["meta"]
+    assert health.report is None

@@ -1,0 +1,246 @@
+"""Host memory that climbs, with real allocations. The machine's free memory is the one thing that is faked."""
+
+import functools
+import gc
+import time
+from collections import deque
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_gpu_health import GpuHealth
+from lightning_gpu_health.leaks.containers import Containers
+from lightning_gpu_health.measure import machine
+from tests.support.marked import marked, named
+from tests.support.training import Model, Recorder, finding, fit, loader, real_time, warned
+
+MB = 10**6
+KEPT = []
+
+
+@pytest.fixture(autouse=True)
+def _limited(monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 2000.0 * MB)
+    gc.collect()
+    yield
+    KEPT.clear()
+
+
+def block(megabytes=2):
+    """Mapped, so that it is new memory even where earlier tests have left the heap with room to spare."""
+    import mmap
+
+    array = np.frombuffer(mmap.mmap(-1, megabytes * MB, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+    array[::4096] = 1
+    return array
+
+
+class Holds(Model):
+    def __init__(self):
+        super().__init__()
+        self.kept = self.container()
+
+    container = list
+
+    def work(self):
+        self.keep()
+        self.trainer.should_stop = self.global_step >= 100
+
+
+class InAList(Holds):
+    def keep(self):
+        self.kept.append({"picture": block()})  # cause
+
+
+class InAGlobal(Holds):
+    def keep(self):
+        KEPT.append(block())  # cause
+
+
+class InACache(Holds):
+    @functools.lru_cache(maxsize=None)  # noqa: B019  # cause
+    def lookup(self, step):
+        return block()
+
+    def keep(self):
+        self.lookup(self.global_step)
+
+
+@pytest.mark.parametrize(
+    ("kind", "holder"),
+    [(InAList, "model.kept"), (InAGlobal, f"{__name__}.KEPT"), (InACache, "InACache.lookup's cache")],
+)
+def test_what_is_kept_is_named(clock, kind, holder, capsys):
+    (found,) = fit(kind(), loader(5000)).warnings
+    InACache.lookup.cache_clear()
+    assert (found.code, found.evidence["cause"], found.evidence["process"]) == ("host_memory_growth", "kept", "main")
+    assert (found.evidence["holder"], named(found)) == (holder, marked(kind))
+    assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
+    assert capsys.readouterr().out.count("so far (step") == 1
+
+
+class Caches(Dataset):
+    def __init__(self, length):
+        self.length, self.seen = length, {}
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(0.015)
+        if index not in self.seen:
+            self.seen[index] = block()  # cause
+        return torch.ones(4, 8)
+
+
+@real_time
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_cache_that_cannot_fit_is_not_told_to_add_workers(workers):
+    logger = Recorder()
+    report = fit(Model(), DataLoader(Caches(10**5), batch_size=None, num_workers=workers), max_steps=170, logger=logger)
+    found = report.warnings[0]
+    assert (found.evidence["process"], found.evidence["holder"]) == (("main", "workers")[workers], "dataset.seen")
+    assert (named(found), report.workers.recommended) == (marked(Caches), workers)
+    assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
+    assert bool(logger.column("gpu_health/worker_memory_mb")) == bool(workers)
+
+
+def test_cycles(clock):
+    class Cycles(Holds):
+        def keep(self):
+            cycle = [block(4)]
+            cycle.append(cycle)
+
+    gc.disable()
+    try:
+        found = finding(fit(Cycles(), loader(100)), "host_memory_growth")
+    finally:
+        gc.enable()
+    assert (found.severity, found.evidence["cause"]) == ("warning", "cycles")
+
+
+class Records(Dataset):
+    def __init__(self, as_objects):
+        table = np.ones((30_000, 320))
+        if as_objects:
+            self.rows = table.tolist()  # cause
+        else:
+            self.rows = table
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return np.asarray(list(self.rows[index]), dtype=np.float32)[:8]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_objects", [True, False])
+def test_workers_that_copy_a_list(as_objects):
+    report = fit(Model(0.02), DataLoader(Records(as_objects), batch_size=100, shuffle=True, num_workers=2))
+    found = [one for one in report.warnings if one.code == "host_memory_growth"]
+    assert [(one.evidence["cause"], one.evidence["holder"], named(one)) for one in found] == [
+        ("copy_on_write", "dataset.rows", marked(Records))
+    ] * as_objects
+
+
+class Bounded(Holds):
+    container = functools.partial(deque, maxlen=70)
+
+    def keep(self):
+        self.kept.append(block())
+
+
+class Capped(Holds):
+    def keep(self):
+        if len(self.kept) < 70:
+            self.kept.append(block())
+
+
+class Trimmed(Holds):
+    def keep(self):
+        self.kept.append(block())
+        self.kept = self.kept[-70:]
+
+
+class Ring(Holds):
+    container = dict
+
+    def keep(self):
+        self.kept[self.global_step % 70] = block()
+
+
+class Preallocated(Holds):
+    container = functools.partial(np.empty, (70, 2 * MB), np.uint8)
+
+    def keep(self):
+        self.kept[self.global_step % 70] = 1
+
+
+class LimitedCache(InACache):
+    lookup = functools.lru_cache(maxsize=70)(InACache.lookup.__wrapped__)
+
+
+class Mapped(Holds):
+    container = functools.partial(np.memmap, "data.bin", mode="w+", shape=(101, MB))
+
+    def keep(self):
+        self.kept[self.global_step % 101].sum()
+
+
+class Emptied(InAList):
+    def on_train_epoch_end(self):
+        self.kept.clear()
+
+
+class WarmsUp(Holds):
+    def keep(self):
+        self.kept = block(1 + min(self.global_step, 60))
+
+
+class FirstSteps(Holds):
+    def keep(self):
+        if self.global_step < 70:
+            self.kept.append(block())
+
+
+LEVEL_OFF = (Bounded, Capped, Trimmed, Ring, Preallocated, LimitedCache, Mapped, Emptied, WarmsUp, FirstSteps)
+
+
+@pytest.mark.parametrize(("length", "epochs"), [(70, 200), pytest.param(400, 20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", LEVEL_OFF)
+def test_memory_that_levels_off_gets_no_warning_on_the_way_or_after(clock, kind, length, epochs, capsys):
+    report = fit(kind(), loader(length), max_epochs=epochs)
+    LimitedCache.lookup.cache_clear()
+    assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
+
+
+def test_looking_at_ten_million_objects_touches_few_of_them():
+    touched = []
+
+    class Item:
+        def __sizeof__(self):
+            touched.append(self)
+
+    data = Caches(1)
+    data.rows = [Item()] * 10**7
+    found = Containers([("dataset", data)]).found["dataset.rows"]
+    assert (found.length, found.bytes_per_item() < 500, len(found.last_items()), touched) == (10**7, True, 4, [])
+
+
+def test_a_pile_that_is_emptied_out_of_sight_is_never_announced(clock, capsys):
+    class Piles(Model):
+        def loss(self, batch):
+            self.outputs.append(super().loss(batch))
+            return self.outputs[-1]
+
+    class Empties(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch % 2 == 0:
+                vars(module)["out" + "puts"] = []
+
+    report = fit(Piles(), loader(50), health=GpuHealth(), callbacks=[Empties()], max_epochs=5)
+    assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
