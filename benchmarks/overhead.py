@@ -72,7 +72,6 @@ def leave_out(timed, seconds):
             if session.is_running:
                 session.context.clock.since += seconds
                 session.context.recorder._cut_at += seconds
-                session._began += seconds
                 session._review_at += seconds
 
 

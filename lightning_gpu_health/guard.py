@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from inspect import isfunction
-from typing import Any, Callable, Literal, TypeVar
+from typing import Any, Callable, Container, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -88,15 +88,16 @@ def _name(function: object) -> str:
 class Listeners:
     """The probes or the sinks of a run. Each is called, under the guard, for the hooks of `base` that it overrides."""
 
-    def __init__(self, guard: Guard, base: type) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, base: type, in_reverse: Container[object] = ()) -> None:
+        self._guard, self._in_reverse = guard, in_reverse
         self._calls: dict[object, list[tuple[str, Any]]] = {h: [] for h in vars(base).values() if isfunction(h)}
 
     def start(self, name: str, make: Callable[..., T], *args: Any) -> T | None:
         listener = self._guard.start(name, make, *args)
         for hook, calls in self._calls.items() if listener is not None else ():
             if getattr(type(listener), hook.__name__) is not hook:  # type: ignore[attr-defined]
-                calls.append((name, getattr(listener, hook.__name__)))  # type: ignore[attr-defined]
+                method = getattr(listener, hook.__name__)  # type: ignore[attr-defined]
+                calls.insert(0 if hook in self._in_reverse else len(calls), (name, method))
         return listener
 
     def tell(self, hook: Callable[..., object], *args: Any) -> bool:

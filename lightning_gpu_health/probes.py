@@ -1,4 +1,4 @@
-"""Every probe, in the order in which they are told of each event."""
+"""Every probe, in the order in which they are told of each event. The end of a fetch is told in reverse."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from importlib import import_module
 from lightning_gpu_health.measure.probe import Probe
 
 _PROBES = (
+    "measure.gpu.step_trace:StepTraceProbe",  # first, so that no other probe takes its calls for the loader's
     "measure.batch:BatchProbe",
     "measure.batch:BatchSizeFnProbe",
     "measure.fetch:FetchProbe",
@@ -24,7 +25,6 @@ _PROBES = (
     "measure.gpu.probes:AllocatorProbe",
     "measure.gpu.other_work:OtherWorkProbe",
     "measure.flops:FlopsProbe",
-    "measure.gpu.step_trace:StepTraceProbe",
     "measure.compiler:CompilerProbe",
     "measure.resources:ResourceProbe",
     "measure.crash:CrashProbe",

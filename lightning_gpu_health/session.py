@@ -42,8 +42,9 @@ class Session:
         self.guard = Guard(quiet=rank != 0)
         self.is_running = False
         self.exchange: exchange.Exchange | None = None
-        self._probes = Listeners(self.guard, Probe)
+        self._probes = Listeners(self.guard, Probe, in_reverse=[Probe.end_fetch])
         self.tell = self._probes.tell
+        self._stepped: list[tuple[str, Probe]] = []
 
     def start(self, context: Context, sinks: Sequence[tuple[str, SinkMaker]], metrics: Sequence[str]) -> None:
         """`metrics` are those to log. A sink comes as its name and a function that makes it."""
@@ -60,9 +61,11 @@ class Session:
         for kind in PROBES:
             name = kind.name_in(context)
             probe = name and self._probes.start(name, kind, context)
+            if name and probe and kind.end_step is not Probe.end_step:
+                self._stepped.append((name, probe))
             if name and probe and probe.pace:
                 self._sampler.add(probe.pace, partial(guard.call, name, probe.sample))
-        self._began, self._review_at = context.clock.since, context.clock.since + _FIRST_REVIEW
+        self._review_at = context.clock.since + _FIRST_REVIEW
         context.recorder.open_tap("log")
         self._sampler.start()
         self.is_running = True
@@ -74,7 +77,10 @@ class Session:
         record.steps += 1
         self.tell(Probe.count_batch, step)
         self.context.recorder.end_step(step.samples and step.samples * step.batches, step.elements)
-        has_news = self.tell(Probe.end_step, step)
+        has_news = False
+        for name, probe in self._stepped:
+            if record.steps >= probe.next_step and self.guard.call(name, probe.end_step, step):
+                has_news = True
         if log_at is not None:
             self.guard.call("metrics", self._log, log_at)
         if self.exchange is not None:
@@ -130,7 +136,7 @@ class Session:
     def _review(self) -> None:
         cpu, now = thread_time(), self.context.clock.since
         latest = self._judge()
-        self._review_at = now + review_gap(now - self._began, thread_time() - cpu, len(latest.ranks))
+        self._review_at = now + review_gap(latest.wall_seconds, thread_time() - cpu, len(latest.ranks))
         self._publisher.progress(latest)
 
     def _judge(self) -> Report:

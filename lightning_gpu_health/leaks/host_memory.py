@@ -28,7 +28,7 @@ class HostMemoryProbe(Probe):
         return "memory holders" if context.detect_leaks else None
 
     def __init__(self, context: Context) -> None:
-        self.context, self._next_step = context, _SHORTEST_GAP
+        self.context, self.next_step = context, _SHORTEST_GAP
         self._first_bytes = self._bytes = 0.0
         self._in_use = 0.0, 0.0
         self._lengths: tuple[int, dict[str, int]] = 0, {}  # at the last look, and its step
@@ -37,15 +37,13 @@ class HostMemoryProbe(Probe):
 
     def end_step(self, step: Step) -> bool:
         record, loaders = self.context.record, self.context.loaders
-        if record.steps < self._next_step:
-            return False
-        self._next_step, self._first_bytes = record.steps + _SHORTEST_GAP, self._first_bytes or record.main_bytes
+        self.next_step, self._first_bytes = record.steps + _SHORTEST_GAP, self._first_bytes or record.main_bytes
         if not self._has_seen_workers and loaders.worker_bytes * len(loaders.pids) > _IN_WORKERS:
             self._has_seen_workers = True
             self._look_for_workers()
         if record.main_bytes < max(self._bytes, self._first_bytes) + _RISE:
             return False
-        self._next_step += min(512, record.steps // 3)
+        self.next_step += min(512, record.steps // 3)
         with heap.collector_paused():
             return self._look()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import types
 from contextlib import suppress
@@ -78,8 +79,9 @@ class CacheProbe(Probe):
     def end_step(self, step: Step) -> None:
         record, (first, last) = self.context.record, _LOOKS
         if record.steps == first:
-            self._before = self._fills()
+            self._before, self.next_step = self._fills(), last
         elif record.steps == last:
+            self.next_step = math.inf
             gains = {key: fill - self._before.get(key, fill) for key, fill in self._fills().items()}
             record.environment.loader.cache = next(
                 (k[1] for k, gain in gains.items() if gain >= (last - first) / 2), None

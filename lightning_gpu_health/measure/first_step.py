@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from lightning_gpu_health.measure.probe import Probe, Step
 
 
@@ -9,7 +11,6 @@ class FirstStepProbe(Probe):
     name = "first step"
 
     def end_step(self, step: Step) -> None:
-        record, spent = self.context.record, self.context.clock.spent
-        if record.steps == 1:
-            for stage, phases in (("first_batch", ("epoch_start", "data_wait")), ("first_step", ("step",))):
-                record.startup[stage] = sum(seconds for one, seconds in spent.items() if one.phase in phases)
+        record, spent, self.next_step = self.context.record, self.context.clock.spent, math.inf
+        for stage, phases in (("first_batch", ("epoch_start", "data_wait")), ("first_step", ("step",))):
+            record.startup[stage] = sum(seconds for one, seconds in spent.items() if one.phase in phases)

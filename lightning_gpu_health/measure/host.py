@@ -23,7 +23,7 @@ class HostProbe(Probe):
     name = "host"
 
     def __init__(self, context: Context) -> None:
-        self.pace = Pace(0.05, 2.0, share=0.002)
+        self.pace = Pace(0.05, 5.0, share=0.002)
         self._cores, self._loaders = context.record.environment.cores, context.loaders
         self._thread = threading.get_native_id()
         self._workers: dict[int, tuple[psutil.Process, dict[str, float]]] = {}

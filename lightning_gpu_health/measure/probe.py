@@ -78,6 +78,7 @@ class Probe:
 
     name = ""
     pace: Pace | None = None  # of `sample`
+    next_step: float = 0  # `end_step` is not called before this many have ended
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -31,17 +31,16 @@ class ResourceProbe(Probe):
             self.context, self._process = context, psutil.Process()
         except (psutil.Error, OSError) as error:
             raise Unavailable(f"process statistics cannot be read: {error}") from error
-        self._next_step = 0
+        self._next_reading = 0
         self._worker: tuple[psutil.Process, float] | None = None
         self._used: dict[str, float] = {}
         self._alarms: dict[str, float] = {}
-        self._has_news = False
 
     def fill(self, window: Window) -> None:
         record = self.context.record
-        if record.steps < self._next_step or record.status != "running":
+        if record.steps < self._next_reading or record.status != "running":
             return
-        self._next_step = record.steps + min(_LONGEST_GAP, max(_SHORTEST_GAP, record.steps // 48))
+        self._next_reading = record.steps + min(_LONGEST_GAP, max(_SHORTEST_GAP, record.steps // 48))
         with suppress(psutil.Error, OSError):  # there may be no handle left to read with
             memory = self._process.memory_info()
             record.main_bytes = _own_bytes(memory)
@@ -57,7 +56,8 @@ class ResourceProbe(Probe):
                 window.add(keys.SHARED_MEMORY_MB, self._used["shared"] / 1e6)
         if self._used.keys() - self._alarms.keys():
             self.update()
-        self._has_news |= any(used >= self._alarms.get(name, math.inf) for name, used in self._used.items())
+        if any(used >= self._alarms.get(name, math.inf) for name, used in self._used.items()):
+            self.next_step = 0
 
     def _read_worker(self, window: Window) -> None:
         """What one has allocated since we first saw it stands for them all."""
@@ -71,9 +71,9 @@ class ResourceProbe(Probe):
                 self._used["memory"] += len(pids) * (resident - self._worker[1])
 
     def end_step(self, step: Step) -> bool:
-        """The first batch tells whether the workers' batches will fit into shared memory."""
-        news, self._has_news = self._has_news, False
-        return news or (self.context.record.steps == 1 and bool(self._queued_bytes()))
+        """After an alarm; and after the first batch, which tells whether the workers' will fit into shared memory."""
+        self.next_step = math.inf
+        return self.context.record.steps > 1 or bool(self._queued_bytes())
 
     def update(self) -> None:
         record = self.context.record

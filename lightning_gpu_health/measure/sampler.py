@@ -13,7 +13,7 @@ from lightning_gpu_health.record.window import Window, merge
 
 Sample = Callable[[float], Optional[Window]]
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _PATIENCE = 5.0
 _MOST_HELD = 512  # samples
 

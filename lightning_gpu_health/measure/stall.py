@@ -30,7 +30,7 @@ class StallProbe(Probe):
     def __init__(self, context: Context) -> None:
         self.context, self.pace, self._watch = (
             context,
-            Pace(0.05, 0.5, share=0.01),
+            Pace(0.05, 1.0, share=0.01),
             StallWatch(context.clock, context.lines),
         )
         self._report_at = 0.0
@@ -64,7 +64,7 @@ class StallWatch:
         """Whether a stall has just been found. The host may be waiting for `queued` seconds of the device's work."""
         now, region = self._clock.now(), self._clock.region
         stuck, since = now - self._moved, self._clock.since
-        if now - since >= 0.9 * SHORTEST_STALL:
+        if now - since >= 0.8 * SHORTEST_STALL:
             self._still = self._describe(steps, now - since, stack_of(self._thread)), since, now
         if self.stall and not self.stall.over:
             has_moved = steps != self._steps or self._clock.since != self._stuck_since

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lightning_gpu_health import GpuHealth, watch
+from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.measure.gpu import cuda
 from tests.cuda import standin
 from tests.gpu.workloads import fit_on_gpu, kernel, pinned
@@ -19,7 +20,7 @@ SYNCS = {
     "item": lambda t: t.sum().item(),
     "if": lambda t: bool(t.sum() > 0),
     "cpu": lambda t: t.cpu(),
-    "mask": lambda t: t[t > 0],
+    "mask": lambda t: attempt(lambda: t[t > 0]),  # on the stand-in its count is garbage
     "a list as index": lambda t: t[[0, 1]],
     "torch.tensor": lambda t: torch.tensor([1.0], device="cuda"),
     "synchronize": lambda t: torch.cuda.synchronize(),
@@ -45,7 +46,8 @@ def run(model, steps=56, is_bound=False, **settings):
         report = fit_on_gpu(model, pinned(steps), callbacks=callbacks, **settings)
     print(*report.findings, sep="\n")
     for found in report.warnings if standin.LOADED else ():
-        truth = 1 - standin.kernel_seconds(ends[9], ends[-1]) / (ends[-1] - ends[9])
+        each = report.ranks[0].ms_per_step  # the device also idles between the steps, which is not this finding
+        truth = each["step"] / sum(each.values()) - standin.kernel_seconds(ends[9], ends[-1]) / (ends[-1] - ends[9])
         assert truth - 0.07 < found.lost_fraction < (1 if is_bound else truth + 0.07)
     return report
 
