@@ -79,7 +79,7 @@ class Session:
         self.context.recorder.end_step(step.samples and step.samples * step.batches, step.elements)
         has_news = False
         for name, probe in self._stepped:
-            if record.steps >= probe.next_step and self.guard.call(name, probe.end_step, step):
+            if record.steps >= probe.next_step and self.guard.call(name, probe.end_step, step) is True:
                 has_news = True
         if log_at is not None:
             self.guard.call("metrics", self._log, log_at)

@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from lightning_gpu_health.cli.main import main
 from lightning_gpu_health.judge.findings import CODES
 from lightning_gpu_health.record.figures import METRICS
 from lightning_gpu_health.record.files import load_report
@@ -90,6 +92,13 @@ model, train_loader = Model(0.02), loader(60)
     result = python("-c", "\n".join([given, *snippets]))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("report: ") == len(re.findall(r"\[GpuHealth\(|with watch\(", "".join(snippets))) > 0
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_explain_prints_the_docs_section(code):
+    said = CliRunner().invoke(main, ["explain", code.upper()]).output
+    assert f"## {said.strip()}" in (ROOT / "docs/findings.md").read_text("utf-8")
+    assert (f"[{code}]: " in said, "```diff" in said) == (True, True)
 
 
 def test_the_architecture_page_quotes_real_code():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from pathlib import Path
 from typing import IO, Any, Iterator
 
 import click
@@ -15,6 +16,7 @@ from lightning_gpu_health.export.step_summary import append_step_summary
 from lightning_gpu_health.judge.baseline import make_baseline
 from lightning_gpu_health.judge.checks import apply_gate
 from lightning_gpu_health.judge.compare import compare
+from lightning_gpu_health.judge.findings import CODES
 from lightning_gpu_health.judge.gate import Gate
 from lightning_gpu_health.record import units
 from lightning_gpu_health.record.files import BadFile, load_baseline, load_report, write_whole
@@ -153,6 +155,14 @@ def compare_command(first: str, second: str) -> None:
     terminal.show(
         comparison_text(compare(*reports), *(f"{p} ({wording.which_run(r)})" for p, r in zip((first, second), reports)))
     )
+
+
+@main.command("explain")
+@click.argument("code", type=click.Choice(CODES, case_sensitive=False), metavar="CODE")
+def explain_command(code: str) -> None:
+    """What a finding means, and how to fix it."""
+    sections = (Path(__file__).parent / "findings.md").read_text("utf-8").split("\n## ")
+    terminal.show(next(section for section in sections if section.startswith(f"`{code}`")).strip())
 
 
 @main.command("env")

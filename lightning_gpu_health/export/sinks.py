@@ -15,6 +15,7 @@ from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.render import html, terminal
 
 _LONG_EVALUATION = 60.0  # seconds; a shorter one that is healthy prints nothing
+_STILL_ON_SCREEN = 10.0  # seconds
 
 
 @dataclass
@@ -65,12 +66,14 @@ class TerminalSink(Sink):
 
     def __init__(self, always: bool) -> None:
         self._always = always
+        self._shown: dict[tuple[object, ...], float] = {}  # when each warning was printed, by its key and fix
 
     def say(self, text: str) -> None:
         terminal.show(terminal.wrap(f"gpu-health: {text}"))
 
     def announce(self, report: Report, new: Sequence[Finding]) -> None:
         for finding in new:
+            self._shown[finding.key, finding.fix] = report.wall_seconds
             terminal.show(terminal.during_training(finding, report))
 
     def conclude(self, ending: Ending) -> None:
@@ -78,7 +81,10 @@ class TerminalSink(Sink):
         if report.stage != "fit" and not report.warnings and report.wall_seconds < _LONG_EVALUATION:
             return
         if self._always or report.findings or report.workers.changes:
-            terminal.show(terminal.summary(report, ending.path))
+            shown = self._shown.items()
+            just_said = [said for said, moment in shown if report.wall_seconds - moment < _STILL_ON_SCREEN]
+            above = [one for one in report.warnings if (one.key, one.fix) in just_said]
+            terminal.show(terminal.summary(report, ending.path, above=above))
         if self._always and ending.path is None:
             self.say("the report was not saved, so any report in its folder is an earlier one; see the warning above")
 

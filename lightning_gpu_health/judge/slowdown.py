@@ -79,6 +79,8 @@ def _slowdown(evidence: Evidence) -> Finding | None:
     sustained = _is_slower(early, late, thresholds.SLOWDOWN_WARNING) and (
         _block_paces(late)[0] >= thresholds.SLOWDOWN_NOTE * usual or ratio >= thresholds.SLOWDOWN_LIVE
     )
+    if not (sustained or more_work) and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS:
+        return None
     summary = (
         f"{units.duration(usual)} a step {'became' if shape == 'step' else 'grew to'} {units.duration(_pace(after))}, "
         f"{'at' if shape == 'step' else 'from'} step {onset:,}; the phase that grew most is {phase}"

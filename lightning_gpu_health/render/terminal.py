@@ -40,15 +40,15 @@ def wrap(text: str, first: str = "", rest: str = "  ") -> str:
     return lines.fill(tied).replace("\0", " ")
 
 
-def summary(report: Report, path: str | None, in_full: bool = False) -> str:
-    """Notes are a line or two each, unless `in_full`."""
+def summary(report: Report, path: str | None, in_full: bool = False, above: Sequence[Finding] = ()) -> str:
+    """Notes are a line or two each, unless `in_full`. So are the warnings that have just been printed `above`."""
     head = [click.style(wrap(f"gpu-health: {wording.headline(report)}"), bold=True)]
     remarks = [wrap(remark, "  ") for remark in wording.remarks(report)]
     first = int(wording.leading_line(report) is not None)
     split = _split(report, most=9 if in_full else 3) if report.warnings or in_full else []
     head += [*remarks[:first], *split, *remarks[first:]]
     blocks = ["\n".join(head)]
-    blocks += [finding(one, report) for one in report.findings if one.is_warning or in_full]
+    blocks += [finding(one, report, one in above) for one in report.findings if one.is_warning or in_full]
     notes = [one for one in report.findings if not one.is_warning and not in_full]
     blocks.append("\n".join(_brief(note) for note in notes))
     if in_full:
@@ -59,10 +59,12 @@ def summary(report: Report, path: str | None, in_full: bool = False) -> str:
     return ("\n\n" if report.findings or report.gate or in_full else "\n").join(filter(None, blocks))
 
 
-def finding(one: Finding, report: Report) -> str:
+def finding(one: Finding, report: Report, is_above: bool = False) -> str:
     label = f"{one.severity}[{as_text(one.code)}]"
     colored = click.style(label, fg="yellow" if one.is_warning else "cyan", bold=True)
-    lines = [wrap(f"{label}: {one.message}").replace(label, colored, 1)]
+    lines = [wrap(f"{label}: {one.message}{' (see above)' if is_above else ''}").replace(label, colored, 1)]
+    if is_above:
+        return lines[0]
     if place := wording.place(one):
         text = source(one.evidence["file"], one.evidence.get("line"), report)
         lines.append(f"  --> {as_text(place)}   {text}".rstrip())

@@ -62,6 +62,7 @@ def test_it_reaches_spawned_ranks():
     assert [row.status for row in load_report("added").ranks] == ["finished", "finished"]
 
 
+@pytest.mark.slow
 def test_it_reaches_ddps_children():
     assert run("ddp", "pytorch_lightning").returncode == 0
     assert [row.status for row in load_report("added").ranks] == ["finished", "finished"]

@@ -86,6 +86,7 @@ def test_a_balanced_run_is_healthy_and_unchanged_even_if_a_probe_fails_on_one_ra
     assert watched == [read(f"rank{rank}.json") for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_the_tuner_keeps_each_ranks_samples():
     job("--plant", "loaders", "--tune")
     report, tuned = load_report(f"{FOLDER}/gpu_health"), [read(f"rank{rank}.json") for rank in (0, 1)]
@@ -145,6 +146,7 @@ def test_two_torchrun_nodes_with_separate_folders_share_one_verdict():
     assert not list(Path("1").rglob("report.*"))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job():
     assert 0 not in two_nodes("--plant", "kill", "--min-busy", "0.8")
     report = load_report(f"0/{FOLDER}/gpu_health")

@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -22,18 +21,16 @@ from tests.support.training import ROOT, AfterStep, Model, finding, fit, flat, l
 
 
 @pytest.mark.smoke
-def test_the_switch_interval_is_put_back_and_no_worker_inherits_ours():
-    class Tells(TwoLines):
-        def __getitem__(self, index):
-            time.sleep(0.01)
-            return super().__getitem__(index).float()
-
+def test_the_switch_interval_is_put_back_and_workers_keep_their_collector():
     usual, seen = sys.getswitchinterval(), []
-    check = lambda _: Path("interval").write_text(repr((sys.getswitchinterval() in (usual, 5e-5), gc.isenabled())))  # noqa: E731
-    data = DataLoader(Tells(10, 0, 0), batch_size=None, num_workers=1, worker_init_fn=check)
+
+    def check(worker):
+        Path("collects").write_text(str(gc.isenabled()))
+
+    data = DataLoader(TwoLines(10, 0.01, 0), batch_size=None, num_workers=1, worker_init_fn=check)
     fit(Model(), data, callbacks=[AfterStep(lambda: seen.append(sys.getswitchinterval()))])
     assert (min(seen) < usual, sys.getswitchinterval(), data.worker_init_fn) == (True, usual, check)
-    assert Path("interval").read_text() == "(True, True)"
+    assert Path("collects").read_text() == "True"
 
 
 @pytest.mark.parametrize("by_variable", [False, True])

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import random
 import sys
-from contextlib import contextmanager
 from time import monotonic
-from typing import Callable, Iterator
+from typing import Callable
+
+from lightning_gpu_health.guard import attempt
+from lightning_gpu_health.measure.lines.scheduling import wake_on_time
 
 BURST = 0.1  # seconds
 _EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
 _LEAST_SHARE = 0.02
 _SHORTEST_SAMPLE = 0.0005
-_SWITCH_INTERVAL = 5e-5
+_SWITCH_INTERVAL = 5e-6
 
 _usual_interval: list[float] = []  # while we have changed it
 
@@ -28,6 +30,7 @@ class Bursts:
 
     def run(self, stops: Callable[[float], bool], take: Callable[[float], None], after: Callable[[], None]) -> None:
         """`stops` sleeps for some seconds, and says whether to end. `after` follows each burst."""
+        attempt(wake_on_time)
         while True:
             last = monotonic()
             duty = self._share * min(1.0, max(_LEAST_SHARE, _EAGER / max(last - self.began, _EAGER)))
@@ -36,34 +39,31 @@ class Bursts:
             end = last + BURST
             if stops(gap):
                 return
-            with _short_switch_interval():
-                while last < end:
-                    now = monotonic()
-                    # A call that holds the GIL yields one late sample, so each stands for the time since the last.
-                    if now - last > _SHORTEST_SAMPLE:
-                        take((min(now, end) - last) / duty + max(0.0, now - end))
-                        last = now
-                    if last < end and stops(self._period * self._jitter.uniform(0.5, 1.5)):
-                        return
+            while last < end:
+                now = monotonic()
+                # A call that holds the GIL yields one late sample, so each stands for the time since the last.
+                if now - last > _SHORTEST_SAMPLE:
+                    take((min(now, end) - last) / duty + max(0.0, now - end))
+                    last = now
+                if last < end and _wake_promptly(stops, self._period * self._jitter.uniform(0.5, 1.5)):
+                    return
             after()
 
 
-@contextmanager
-def _short_switch_interval() -> Iterator[None]:
+def _wake_promptly(stops: Callable[[float], bool], seconds: float) -> bool:
     """At Python's usual 5 ms, we would get the GIL mostly when a call lets go of it, and miss plain Python code."""
     if _usual_interval:  # another run in this process has it
-        yield
-        return
+        return stops(seconds)
     _usual_interval.append(sys.getswitchinterval())
     sys.setswitchinterval(_SWITCH_INTERVAL)
     try:
-        yield
+        return stops(seconds)
     finally:
         _give_back()
 
 
 def _give_back() -> None:
-    if _usual_interval and abs(sys.getswitchinterval() - _SWITCH_INTERVAL) < 2e-6:  # else the user has set their own
+    if _usual_interval and abs(sys.getswitchinterval() - _SWITCH_INTERVAL) < 1.5e-6:  # else the user has set their own
         sys.setswitchinterval(_usual_interval[0] + 1e-9)  # it is cut to whole microseconds
     _usual_interval.clear()
 
