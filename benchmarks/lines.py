@@ -44,8 +44,10 @@ def other_sleep(seconds):
 
 
 def step(kind, length, second, spent):
-    for _ in range(max(1, round(0.012 / length))):
-        for function, seconds in ((kind, length), (other_python_code, length * second), (other_sleep, length / 4)):
+    together = max(1, round(0.002 / length))  # no sleep can be as short as a quarter of 0.1 ms
+    for _ in range(max(1, round(0.012 / length / together))):
+        pair = ((kind, length), (other_python_code, length * second))
+        for function, seconds in (*pair * together, (other_sleep, together * length / 4)):
             began = clock()
             function(seconds * random.uniform(0.9, 1.1))
             spent[function.__name__] += clock() - began

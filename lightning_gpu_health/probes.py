@@ -12,6 +12,7 @@ _PROBES = (
     "measure.batch:BatchSizeFnProbe",
     "measure.fetch:FetchProbe",
     "measure.loader:LoaderProbe",
+    "measure.in_turn:LoadersInTurnProbe",
     "measure.lines.probe:LinesProbe",
     "measure.first_step:FirstStepProbe",
     "measure.transfer:TransferProbe",

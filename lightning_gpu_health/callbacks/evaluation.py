@@ -35,7 +35,20 @@ class EvaluationLoop(Loop):
         """They run one after the other, so this is the present one."""
         combined = getattr(self.lightnings, "_combined_loader", None)
         loaders = getattr(combined, "flattened", None) or [None]
-        return [loaders[min(len(loaders) - 1, getattr(getattr(combined, "_iterator", None), "_iterator_idx", 0))]]
+        return [loaders[min(len(loaders) - 1, self._index())]]
+
+    def loader_names(self) -> Sequence[str]:
+        keys = getattr(getattr(self.lightnings, "_combined_loader", None), "iterables", None)
+        return [
+            repr(list(keys)[self._index()])
+            if isinstance(keys, dict) and self._index() < len(keys)
+            else str(self._index())
+        ]
+
+    def _index(self) -> int:
+        return getattr(
+            getattr(getattr(self.lightnings, "_combined_loader", None), "_iterator", None), "_iterator_idx", 0
+        )
 
     def axis_step(self) -> int:
         """Asked as a step ends, once it has been counted."""

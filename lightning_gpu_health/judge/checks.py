@@ -38,8 +38,10 @@ def apply_gate(gate: Gate, report: Report, baseline: Baseline | None) -> GateRes
     costly = [
         finding for finding in report.findings if finding.lost_fraction and "explained_by" not in finding.evidence
     ]
-    causes = [finding for finding in report.findings if finding.code in gate.fail_on and finding.is_warning]
-    causes += [finding for finding in costly if phase in (None, finding.evidence.get("phase"))] + report.warnings
+    named = [finding for finding in report.findings if finding.code in gate.fail_on and finding.is_warning]
+    slowing = [finding for finding in costly if phase in (None, finding.evidence.get("phase"))]
+    is_slower = any(check.outcome == "fail" and check.limit is not None for check in checks)
+    causes = [*(slowing if is_slower else ()), *named, *slowing, *report.warnings]
     return GateResult("fail", checks, grew, f"{causes[0].code}; {causes[0].fix}" if causes else None, gate.baseline)
 
 

@@ -80,7 +80,8 @@ def _why_now(growth: Growth, record: Record) -> str | None:
 def _is_endless(growth: Growth, record: Record) -> bool:
     """What was seen outranks what the source suggests."""
     store = growth.store
-    if not growth.growing or growth.was_released or store.bounded or growth.steps < thresholds.GROWTH_STEPS:
+    is_bounded = store.bounded and growth.kind != "chain"  # a chain's graph grows, whatever its holder's size
+    if not growth.growing or growth.was_released or is_bounded or growth.steps < thresholds.GROWTH_STEPS:
         return False
     if growth.epochs >= thresholds.GROWTH_EPOCHS:
         return True

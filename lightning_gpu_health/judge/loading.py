@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import replace
 from typing import Iterator
@@ -21,6 +22,8 @@ from lightning_gpu_health.record.window import merge
 def loading_now(evidence: Evidence) -> Loading:
     """The loader since it last changed: since the run slowed down, or since its new workers settled."""
     windows = evidence.since(max(evidence.onset or 0, _settled_at(evidence))) or evidence.windows[-1:]
+    first, end = evidence.record.slowest_loader_steps or (0, math.inf)
+    windows = [window for window in windows if first <= window.first_step and window.end_step <= end] or windows
     return diagnose(merge(windows), evidence.environment)
 
 
@@ -59,6 +62,8 @@ def _input_cost(evidence: Evidence) -> Cost | None:
         smallest,
         last_of=3,
     )
+    if cost and evidence.record.slowest_loader_steps:  # it is over only because the next loader has begun
+        cost = replace(cost, lasting=cost.share)
     cost = evidence.exposed("data_wait", cost)
     usual = cost and cost.seconds < thresholds.TAKING_A_BATCH * cost.steps and cost.share < thresholds.TAKING_SHARE
     if cost and usual and loading_now(evidence).in_process:
@@ -78,7 +83,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     doing = {
         "cpu": "the loader is computing",
         "storage": f"the loader reads {units.size(loading.read_bytes)} a step from storage",
-        "blocked": "the loader neither computes nor reads a local disk",
+        "blocked": "the loader mostly waits, as for a network, a lock or a sleep",
         "pin_memory": "the workers keep up, and the one thread that pins their batches does not",
         "unknown": "the signals do not say what the loader is doing",
     }[loading.cause]
@@ -90,7 +95,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
-    who = kind if evidence.environment.device_type == "cpu" else "the GPU"
+    who = kind.replace("test", "testing") if evidence.environment.device_type == "cpu" else "the GPU"
     yield cost.finding(
         "input_bound",
         "data_wait",

@@ -14,6 +14,8 @@ from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
 
+_BETWEEN_PASSES = 'do less there; if it is real work, put it in health.phase("validation") or another phase'
+
 
 def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str, str, Cost, Blame]]:
     """Each costly ``kind:Name.part``, summed by name, with its costliest part and its lines."""
@@ -123,6 +125,7 @@ def slow_validation(evidence: Evidence) -> Iterator[Finding]:
         if "validation" in evidence.environment.gpu_phases:
             fix = f"speed up the validation loader (val_dataloader): {OFF_THE_GPU}"
         message = f"{waiter(evidence.environment)} waits for the validation loader"
+        fix = fix if evidence.environment.has_trainer else fix.replace(" (val_dataloader)", "")
         blame = evidence.blame("validation", (keys.VALIDATION_WAIT, places.WORKERS).__contains__)
         if known := cheaper_loading(blame)[0]:
             fix = f"{known}; or {fix}"
@@ -150,7 +153,7 @@ def slow_loop(evidence: Evidence) -> Iterator[Finding]:
         )
     message = f"{waiter(evidence.environment)} waits for Lightning's loop"
     if not evidence.environment.has_trainer:
-        message, fix = f"{waiter(evidence.environment)} waits between passes over the loader", "do less there"
+        message, fix = f"{waiter(evidence.environment)} waits between passes over the loader", _BETWEEN_PASSES
     yield cost.finding("slow_loop", "other", message, summary, fix, evidence.blame("other", "".__eq__))
 
 

@@ -61,7 +61,7 @@ def cheaper_loading(blame: Blame) -> tuple[str | None, float]:
     for place in blame.places if blame.samples >= thresholds.FEWEST_SAMPLES else ():
         if pattern := _pattern_of(place, blame.texts.get(place.key, "")):
             shares[pattern] = shares.get(pattern, 0.0) + place.share
-    for pattern in [pattern for pattern, share in shares.items() if pattern.call in _ALSO and share >= 0.2]:
+    for pattern in [pattern for pattern, share in shares.items() if pattern.call in _ALSO and share >= 0.1]:
         shares[pattern] += sum(one.share for one in blame.places if re.search(_ALSO[pattern.call], one.call or ""))
     best = max(shares, key=shares.__getitem__, default=None)
     return (best.fix, shares[best]) if best and shares[best] >= thresholds.LEADING_SHARE else (None, 0.0)

@@ -48,7 +48,7 @@ def _once_warm(windows: list[Window]) -> list[Window]:
 @rule(echoes=True)
 def slowdown(evidence: Evidence) -> Iterator[Finding]:
     """It sets the evidence's `onset`, so it runs before the other rules about speed."""
-    if found := _slowdown(evidence):
+    if not evidence.record.slowest_loader_steps and (found := _slowdown(evidence)):  # other data is other work
         evidence.onset = found.evidence["onset_step"]
         yield found
 

@@ -331,10 +331,12 @@ class _Function:
         self.search.bounded |= self._checks_size(tests) or "Mod" in key_words
         self.search.released |= "batch_idx" in key_words and not key_words & (_NEW_KEYS | {"current_epoch"})
         may_stop = bool(conditions & {"Lt", "LtE"}) or {"Eq", "current_epoch"} <= conditions
-        always_adds = not may_stop and (key is None or bool(key_words & _NEW_KEYS))
+        always_adds = not may_stop and (key is None or self.target.chain or bool(key_words & _NEW_KEYS))
         detaches = all(map(self._adds_no_graph, values))
         unlikely = (detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
         is_certain = always_adds and _go_on_holding(tests)
+        if self.is_loop and self.target.bare:  # a function below the watch may return, and so free its variables
+            is_certain &= "watch" in self.function.__code__.co_names
         self.search.storing |= {name} - _ADDS  # a call of "update" may be anything's
         store = Store(self.function.__code__.co_filename, node.lineno, always_adds, is_certain=is_certain)
         self.search.stores.append((unlikely, store))

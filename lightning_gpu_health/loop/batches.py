@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 import sys
 import threading
-from functools import partial
-from typing import Any, Callable, Optional
+from typing import Any, Callable, MutableMapping, Optional
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_gpu_health.loop.state import Pass
 from lightning_gpu_health.loop.steps import Steps
@@ -32,10 +32,10 @@ class Batches:
         return getattr(self._loader, name)
 
     def __iter__(self) -> _Iterator:
-        return self._own or _Iterator(self._loader, self._device, self._begun)
+        return _Iterator(self._loader, self._device, self._begun)
 
     def __next__(self) -> Any:
-        self._own = iter(self)
+        self._own = self._own or iter(self)
         return next(self._own)
 
 
@@ -80,23 +80,27 @@ class _Iterator:
     def _move(self, batch: Any) -> Any:
         if self._is_fabrics:
             return _module(self._loader).move_data_to_device(batch, self._device)
-        return apply_to_collection(batch, _Movable, partial(_to, self._device))
+        return _moved(batch, self._device)
 
 
-class _CanMove(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        return callable(getattr(type(value), "to", None))
-
-
-class _Movable(metaclass=_CanMove):
-    """Tensors, and batch classes with a `to` of their own."""
-
-
-def _to(device: Any, value: Any) -> Any:
+def _moved(value: Any, device: Any) -> Any:
+    """Anything that is no container and has no `to` stays as it is."""
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=device.type == "cuda")
-    moved = value.to(device)
-    return value if moved is None else moved
+    if callable(getattr(type(value), "to", None)):
+        moved = value.to(device)
+        return value if moved is None else moved
+    if isinstance(value, (list, tuple)):
+        parts = [_moved(part, device) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        value.update({key: _moved(part, device) for key, part in value.items()})
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):  # it may be frozen
+            object.__setattr__(value, field.name, _moved(getattr(value, field.name, None), device))
+    return value
 
 
 def _module(loader: object) -> Any:

@@ -46,6 +46,14 @@ class PlainLoop:
         self._iterators.append(one.iterator)
         self._loaders = [joined.loader for joined in self.passes]
 
+    def drop(self, one: Pass) -> None:
+        """Nothing of ours may keep its workers alive."""
+        if one in self.passes:
+            del self._iterators[self.passes.index(one)]
+            self.passes.remove(one)
+            self._loaders = [joined.loader for joined in self.passes] or self._loaders[:1]
+        one.iterator = iter(())
+
     def clear(self) -> None:
         self.passes.clear()
         self._iterators.clear()

@@ -19,6 +19,7 @@ from lightning_gpu_health.patches import Patches
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.session import Session
 
+_AT_ONCE = 0.001  # seconds
 _CATEGORIES = {
     "data_wait": phases.FETCH,
     "h2d_copy": phases.COPY,
@@ -38,9 +39,10 @@ class Steps:
         self._session, self._log_every, self._patches = session, log_every, Patches()
         self._step: Step | None = None  # the one under way
         self._fed_by: list[Pass] = []  # the passes that have given it a batch
-        self._had_grad = True  # as it began
+        self._had_grad, self._fed_at = False, 0.0  # whether any step began with gradients on
         self._epoch = 0
         self._phases: list[str] = []
+        self._validation: tuple[Pass, Region] | None = None
 
     def install(self) -> None:
         """There is no hook before backward, so the wait for other ranks is timed from DDP's output."""
@@ -61,11 +63,14 @@ class Steps:
         if one.is_over:
             raise StopIteration
         if self._is_validating():
-            return self._next(one, phases.VALIDATION_WAIT, phases.VALIDATION, move)
-        if one in self._fed_by:
+            return self._validate(one, move)
+        is_tuned, fed_by = self._session.context.record.tuning, self._fed_by
+        if one in fed_by or (fed_by and fed_by[0].is_over):
             self._safely(self._end_step)
+            if self.loop.passes and self.loop.passes[0] not in fed_by and not is_tuned:  # it was put aside
+                self._safely(self._end_epoch)
         is_new = not self.loop.passes
-        if is_new or not (one in self.loop.passes or self._session.context.record.tuning):
+        if is_new or (one.fetched and one not in self.loop.passes and not is_tuned):
             self._safely(self._join, one)
         try:
             batch = self._next(one, phases.EPOCH_START if is_new else phases.FETCH, phases.COPY, move)
@@ -73,8 +78,9 @@ class Steps:
             self.leave(one)
             raise
         self._fed_by.append(one)
+        self._fed_at = self._session.context.clock.since
         if self._step is None:
-            self._step, self._had_grad = Step(batch, self._epoch), torch.is_grad_enabled()
+            self._step, self._had_grad = Step(batch, self._epoch), self._had_grad or torch.is_grad_enabled()
             self._region(phases.STEP, "step", self._session.context.clock.root).enter()
         return batch
 
@@ -82,10 +88,17 @@ class Steps:
         """The pass has run out, or was dropped."""
         if self._session.is_running and not one.is_over:
             one.is_over = True
-            if one in self._fed_by[:1]:
+            if self._validation and self._validation[0] is one:
+                (_, region), self._validation = self._validation, None
+                if self._session.context.clock.region is region:
+                    region.after.enter()
+            # After next(iter(...)) the batch has yet to be used, so its step goes on.
+            is_unused = one.fetched == 1 and self._session.context.clock.now() - self._fed_at < _AT_ONCE
+            if one in self._fed_by[:1] and not is_unused:
                 self._safely(self._end_step)
             if one in self.loop.passes[:1]:
                 self._safely(self._end_epoch)
+            self.loop.drop(one)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -108,8 +121,20 @@ class Steps:
         self._end_step()
 
     def _is_validating(self) -> bool:
-        """In that phase; or in a loop without gradients, inside a step that has them."""
-        return "validation" in self._phases or bool(self._step and self._had_grad and not torch.is_grad_enabled())
+        """In that phase; or without gradients, in a run whose steps have them."""
+        return "validation" in self._phases or (self._had_grad and not torch.is_grad_enabled())
+
+    def _validate(self, one: Pass, move: Callable[[Any], Any] | None) -> Any:
+        """Outside the phase, its batches open a region of their own, which lasts until the pass ends."""
+        try:
+            batch = self._next(one, phases.VALIDATION_WAIT, phases.VALIDATION, move)
+        except StopIteration:
+            self.leave(one)
+            raise
+        if "validation" not in self._phases and self._validation is None:
+            self._validation = one, self._region(phases.VALIDATION_STEP)
+            self._validation[1].enter()
+        return batch
 
     def _next(self, one: Pass, waiting: Category, copying: Category, move: Callable[[Any], Any] | None) -> Any:
         session = self._session

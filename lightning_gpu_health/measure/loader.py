@@ -49,6 +49,7 @@ class TrainingLoaders:
         self.other_pids: tuple[int, ...] = ()
         self.batch_bytes, self.worker_bytes = 0, 0.0
         self.queue, self.are_several = PrefetchQueue(()), False
+        self.given: int | None = None  # its num_workers
         self.main_id: int | None = None  # of the DataLoader in it
         self._main: int | None = None
         self._inner: dict[int, weakref.ref[Any]] = {}
@@ -57,6 +58,7 @@ class TrainingLoaders:
     def describe(self, is_another: bool = False) -> None:
         """Put the main loader's settings into the record."""
         record, (loader, workers) = self._record, self._settings()
+        self.given = workers
         kept = {name: getattr(record.environment.loader, name) for name in ("worker_limit", "reloaded", "cache")}
         record.environment.loader = replace(loader, **{**kept, "cache": None} if is_another else kept)
         if is_another or not record.steps:

@@ -119,6 +119,7 @@ class Record:
     own_seconds: float = 0.0
     host_seconds: dict[str, float] = field(default_factory=dict)
     workers: Workers = field(default_factory=Workers)
+    slowest_loader_steps: tuple[int, float] | None = None  # where several run one after the other
     tuning: bool = False
     tuner_note: str | None = None  # why the tuner did not raise the count, or no further
     tuner_is_done: bool = False  # it tried more workers, and they did not pay

@@ -153,7 +153,7 @@ def leading_line(report: Report) -> str | None:
     seconds = {**report.host_seconds, "startup": report.startup_seconds}
     taken = [(one.share * seconds.get(phase, 0.0), phase, one) for phase, one in listed_places(report) if one.file]
     most, phase, leader = max(taken, key=lambda row: row[0], default=(0.0, "", None))
-    if leader is None or report.environment.device_type != "cpu" or job < 1 or most <= job / 3:
+    if leader is None or report.environment.device_type != "cpu" or job < 1 or not report.steps or most <= job / 3:
         return None
     if any(place(warning) == where(leader) for warning in report.warnings):
         return None
@@ -192,7 +192,7 @@ def details(finding: Finding, report: Report) -> list[tuple[str, str]]:
     ranks = finding.evidence.get("ranks")
     if isinstance(ranks, list) and finding.code != "straggler":
         evidence += " (all ranks)" if len(ranks) == len(report.ranks) else f" ({units.rank_list(ranks)})"
-    lines = [("evidence", evidence), ("fix", finding.fix)]
+    lines = [("evidence", evidence), *_candidates(finding), ("fix", finding.fix)]
     gains = [str(finding.evidence["gain"])] if "gain" in finding.evidence else []
     if finding.lost_fraction:
         kept = max(1 - finding.lost_fraction, 0.001)
@@ -202,6 +202,17 @@ def details(finding: Finding, report: Report) -> list[tuple[str, str]]:
     if gains and "explained_by" not in finding.evidence:
         lines.append(("gain", "; ".join(gains)))
     return lines
+
+
+def _candidates(finding: Finding) -> list[tuple[str, str]]:
+    """Where no line leads, the first few are still the place to look."""
+    listed = finding.evidence.get("places") if not place(finding) else None
+    shown = [
+        f"{short_path(str(one['file']))}:{one.get('line')} ({units.percent(one['share'])})"
+        for one in (listed[:3] if isinstance(listed, list) else ())
+        if isinstance(one, dict) and one.get("file") and isinstance(one.get("share"), float) and one["share"] >= 0.1
+    ]
+    return [("lines", ", ".join(shown))] if shown else []
 
 
 def gate_headline(result: GateResult) -> str:

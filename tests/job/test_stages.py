@@ -102,6 +102,13 @@ def test_a_starved_evaluation(clock, stage, capsys):
     assert CliRunner().invoke(main, ["check", f"out/{stage}", "--min-busy-fraction", "0.5"]).exit_code == 1
 
 
+def test_of_several_evaluation_loaders_the_slow_one_is_named(clock):
+    health, loaders = GpuHealth(), {"slow": loader(40, 0.05, clock.sleep), "fast": loader(40, num_workers=2)}
+    trainer(health).test(Evaluates(0.01, clock.sleep), loaders)
+    (found,) = health.reports["test"].warnings
+    assert (found.evidence["loader"], "(now 0)" in found.fix) == ("'slow'", True)
+
+
 def test_fit_and_then_test_leaves_the_fits_results_alone(clock, capsys):
     health, model = GpuHealth(report_dir="out", gate=Gate(min_busy_fraction=0.9)), Evaluates(0.02, clock.sleep)
     both = trainer(health)

@@ -2,8 +2,11 @@
 
 import random
 import time
+from collections import namedtuple
+from dataclasses import make_dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from lightning_fabric import Fabric
@@ -183,3 +186,53 @@ def test_switched_off_it_still_moves_the_batches(monkeypatch):
     with watch() as health, health.phase("other"):
         assert [batch["x"].device.type for batch in health.iterate([{"x": torch.ones(1)}], "meta")] == ["meta"]
     assert health.report is None
+
+
+def test_an_iterator_that_is_dropped_takes_its_workers_with_it(clock):
+    before, counts = len(psutil.Process().children()), []
+    with watch() as health:
+        peeked = iter(health.iterate(loader(9)))
+        next(peeked)
+        for _ in range(2):
+            for _ in health.iterate(range(3)):
+                next(iter(health.iterate(loader(9, num_workers=1))))
+                counts.append(len(psutil.Process().children()) - before)
+    assert counts == [0] * 6
+
+
+def test_one_batch_from_a_new_iterator_in_each_step_and_a_peek(clock):
+    with watch() as health:
+        batches = health.iterate(loader(20))
+        next(batches)
+        assert [len(list(batches)) for _ in range(2)] == [20, 20]
+    with watch() as health:
+        for _ in range(60):
+            next(iter(health.iterate(loader(5))))
+            clock.sleep(0.02)
+    assert (health.report.steps, health.report.busy_fraction) == (60, pytest.approx(1))
+
+
+def test_validation_is_known_by_no_grad(clock):
+    with watch() as health:
+        for _ in range(4):
+            for _ in health.iterate(loader(20)):
+                clock.sleep(0.02)
+            with torch.no_grad():
+                for _ in health.iterate(loader(10, 0.05, clock.sleep)):
+                    clock.sleep(0.01)
+    assert (warned(health.report), health.report.seconds["validation"]) == (["slow_validation"], pytest.approx(2.4))
+
+
+def test_a_functions_own_pile_is_freed_as_it_returns_and_never_announced(clock, capsys):
+    model = Model()
+    with watch(model) as health:
+        for _ in range(3):
+            keeps_a_total(model, health)
+    assert "warning[" not in capsys.readouterr().out
+
+
+def test_every_kind_of_batch_is_moved():
+    frozen, pair = make_dataclass("Frozen", ["x", "ids"], frozen=True), namedtuple("Pair", "a b")
+    with watch() as health:
+        (batch,) = health.iterate([pair(frozen(torch.ones(1), range(3)), {"y": [torch.ones(1)]})], "meta")
+    assert (batch.a.x.is_meta, batch.a.ids, batch.b["y"][0].is_meta) == (True, range(3), True)

@@ -550,6 +550,15 @@ class RolledBuffer(Keeps):
         self.window = torch.cat([self.window[4:], predictions * 2])  # leak
 
 
+@leaks("model.slots")
+class RingOfSlots(Keeps):
+    def prepare(self):
+        self.slots = torch.zeros(8)
+
+    def keep(self, loss, predictions):
+        self.slots[self.global_step % 8] = predictions.mean()  # leak
+
+
 @leaks("model.teacher.bias")
 class FrozenCopy(Keeps):
     def prepare(self):

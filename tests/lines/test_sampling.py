@@ -71,7 +71,7 @@ def test_a_killed_worker_is_the_users_error_and_leaves_its_lines():
 def test_a_stack_is_read_with_the_collector_left_as_it_was():
     for switch, state in ((gc.disable, False), (gc.enable, True)):
         switch()
-        assert stack_of(threading.get_ident())[1][0].co_name.startswith("test_a_stack")
+        assert stack_of(threading.get_ident())[2][0].co_name.startswith("test_a_stack")
         assert (stack_of(-1), gc.isenabled()) == ([], state)
 
 

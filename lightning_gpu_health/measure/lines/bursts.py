@@ -5,19 +5,32 @@ from __future__ import annotations
 import os
 import random
 import sys
-from time import monotonic
-from typing import Callable
+from contextlib import contextmanager
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, Callable, Iterator, Protocol
 
 from lightning_gpu_health.guard import attempt
 from lightning_gpu_health.measure.lines.scheduling import wake_on_time
+from lightning_gpu_health.measure.lines.stack import Stack, stack_after
 
 BURST = 0.1  # seconds
 _EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
 _LEAST_SHARE = 0.02
 _SHORTEST_SAMPLE = 0.0005
+_LATE = 0.00025  # seconds; the GIL was held, or we were not given a core
 _SWITCH_INTERVAL = 5e-6
 
 _usual_interval: list[float] = []  # while we have changed it
+
+
+class Sampled(Protocol):
+    thread: int
+    note: Callable[[], Any]  # a built-in, called at the very moment of each sample
+
+    def stops(self, seconds: float) -> bool: ...  # sleeps, and says whether to end
+    def take(self, stack: Stack, noted: Any, seconds: float, is_late: bool) -> None: ...
+    def end_burst(self) -> None: ...
 
 
 class Bursts:
@@ -28,8 +41,7 @@ class Bursts:
         self._period, self._share = 1 / hertz, share
         self._jitter = random.Random()  # never the user's generator
 
-    def run(self, stops: Callable[[float], bool], take: Callable[[float], None], after: Callable[[], None]) -> None:
-        """`stops` sleeps for some seconds, and says whether to end. `after` follows each burst."""
+    def run(self, sampled: Sampled) -> None:
         attempt(wake_on_time)
         while True:
             last = monotonic()
@@ -37,27 +49,36 @@ class Bursts:
             gap = BURST * (1 / duty - 1) * self._jitter.uniform(0, 2)
             last += gap
             end = last + BURST
-            if stops(gap):
+            if sampled.stops(gap):
                 return
-            while last < end:
-                now = monotonic()
-                # A call that holds the GIL yields one late sample, so each stands for the time since the last.
-                if now - last > _SHORTEST_SAMPLE:
-                    take((min(now, end) - last) / duty + max(0.0, now - end))
-                    last = now
-                if last < end and _wake_promptly(stops, self._period * self._jitter.uniform(0.5, 1.5)):
-                    return
-            after()
+            pause: Callable[[], object] = int
+            due = last
+            with _short_switch_interval():
+                while last < end:
+                    (_, now, noted), stack = stack_after(sampled.thread, pause, monotonic, sampled.note)
+                    # A call that holds the GIL yields one late sample, so each stands for the time since the last.
+                    if now - last > _SHORTEST_SAMPLE:
+                        sampled.take(
+                            stack, noted, (min(now, end) - last) / duty + max(0.0, now - end), now - due > _LATE
+                        )
+                        last = now
+                    if sampled.stops(0):
+                        return
+                    seconds = self._period * self._jitter.uniform(0.5, 1.5)
+                    pause, due = partial(sleep, seconds), monotonic() + seconds
+            sampled.end_burst()
 
 
-def _wake_promptly(stops: Callable[[float], bool], seconds: float) -> bool:
+@contextmanager
+def _short_switch_interval() -> Iterator[None]:
     """At Python's usual 5 ms, we would get the GIL mostly when a call lets go of it, and miss plain Python code."""
     if _usual_interval:  # another run in this process has it
-        return stops(seconds)
+        yield
+        return
     _usual_interval.append(sys.getswitchinterval())
     sys.setswitchinterval(_SWITCH_INTERVAL)
     try:
-        return stops(seconds)
+        yield
     finally:
         _give_back()
 

@@ -9,6 +9,7 @@ import types
 from itertools import islice
 from typing import Any, Optional, Tuple
 
+from lightning_gpu_health.measure.lines.operators import likely_lines
 from lightning_gpu_health.measure.lines.stack import Stack
 from lightning_gpu_health.measure.lines.user_code import LIGHTNING, STANDARD_LIBRARY, USER, UserCode, standard_module
 from lightning_gpu_health.record import places
@@ -47,6 +48,16 @@ class Namer:
                 return code.co_filename, line or code.co_firstlineno, function, self._call(below, is_users=True)
             below += [code] if package(code.co_filename) != USER else []
         return None, None, None, self._call(below, is_users=False)
+
+    def names(self, stack: Stack, is_late: bool) -> list[Name]:
+        """Usually one. A late sample is shared among the operators that may have made it so."""
+        file, line, function, call = name = self.name(stack)
+        if not (is_late and file and line):
+            return [name]
+        is_entry = stack[0][1] == stack[0][0].co_firstlineno and not stack[0][0].co_name.startswith("<")
+        code, number = stack[min(is_entry, len(stack) - 1)]
+        lines = likely_lines(file, line, is_entry) if (code.co_filename, number) == (file, line) else (line,)
+        return [(file, one, function, call if one == line else None) for one in lines]
 
     def _call(self, codes: list[types.CodeType], is_users: bool) -> str | None:
         """What the user's line called. Without such a line, where the innermost library was entered."""

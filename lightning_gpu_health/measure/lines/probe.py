@@ -18,7 +18,8 @@ class LinesProbe(Probe):
         self.update()
 
     def fill(self, window: Window) -> None:
-        self.context.lines.main_loader = self.context.loaders.main_id
+        if self.context.record.stage == "fit":  # an evaluation has one at a time
+            self.context.lines.main_loader = self.context.loaders.main_id
 
     def update(self) -> None:
         self.context.lines.gather()

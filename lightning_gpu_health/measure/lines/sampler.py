@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
+from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any, Callable
 
 from lightning_gpu_health.guard import Unavailable, attempt
 from lightning_gpu_health.measure.lines.bursts import Bursts
 from lightning_gpu_health.measure.lines.naming import Namer
-from lightning_gpu_health.measure.lines.stack import stack_of
+from lightning_gpu_health.measure.lines.stack import Stack
 from lightning_gpu_health.measure.lines.user_code import UserCode
 from lightning_gpu_health.measure.lines.workers import Workers
-from lightning_gpu_health.measure.phases import OWN, PhaseClock
+from lightning_gpu_health.measure.phases import OWN, Category, PhaseClock
 from lightning_gpu_health.measure.wrapped import inner_loader
 from lightning_gpu_health.record import places
 from lightning_gpu_health.record.places import Profile, Site
@@ -34,7 +37,8 @@ class LineSampler:
         self._clock, self._step = clock, int
         self._bursts = Bursts(HERTZ)
         self._workers = Workers(user_code, self._bursts)
-        self._target, self._running = threading.get_ident(), threading.Lock()
+        self.note: Callable[[], Any] = partial(attrgetter("_clock.region.category"), weakref.proxy(self))
+        self.thread, self._running = threading.get_ident(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="gpu-health lines", daemon=True)
         if self.is_on and not getattr(sys, "_is_gil_enabled", lambda: True)():
             self.is_on, self.error = False, Unavailable("another thread's stack cannot be read safely without the GIL")
@@ -74,11 +78,15 @@ class LineSampler:
         self.error = attempt(self.gather)[1] or self.error
         self._workers.close()
 
-    def _run(self) -> None:
-        stops = lambda seconds: self._running.acquire(timeout=seconds)  # noqa: E731
-        self.error = attempt(lambda: self._bursts.run(stops, self._take, self.gather))[1] or self.error
+    def stops(self, seconds: float) -> bool:
+        return self._running.acquire(timeout=seconds)
 
-    def _take(self, seconds: float) -> None:
-        category, stack = self._clock.region.category, stack_of(self._target)
-        if category is not OWN:
-            self.add(Site(category.phase, category.part, *self.namer.name(stack)), seconds)
+    def take(self, stack: Stack, category: Category, seconds: float, is_late: bool) -> None:
+        names = self.namer.names(stack, is_late) if category is not OWN else []
+        for name in names:
+            self.add(Site(category.phase, category.part, *name), seconds / len(names), seconds**2 / len(names))
+
+    end_burst = gather
+
+    def _run(self) -> None:
+        self.error = attempt(lambda: self._bursts.run(self))[1] or self.error

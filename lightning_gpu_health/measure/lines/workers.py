@@ -10,7 +10,6 @@ import threading
 import weakref
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from time import sleep
 from typing import Any, Callable, ContextManager, Iterator
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -132,37 +131,35 @@ class _Start:
 
 class _WorkerSampler:
     def __init__(self, start: _Start) -> None:
-        self._start, self._thread, self._namer = start, threading.get_ident(), Namer(start.user_code)
+        self.note: Callable[[], Any] = int
+        self._start, self.thread, self._namer = start, threading.get_ident(), Namer(start.user_code)
         self._feeder: int | None = None
         self._samples: Samples = {}
 
     def run(self) -> None:
         self._namer.learn(getattr(get_worker_info(), "dataset", None), self._start.collate_fn)
-        Bursts(_HERTZ, *self._start.bursts).run(self._stops, self._take, self._send)
+        Bursts(_HERTZ, *self._start.bursts).run(self)
 
-    def _stops(self, seconds: float) -> bool:
-        if seconds < 2 / _HERTZ:
-            sleep(seconds)
-            return False
-        return bool(self._start.pipes[2].poll(seconds))
+    def stops(self, seconds: float) -> bool:
+        return bool(seconds and self._start.pipes[2].poll(seconds))
 
-    def _take(self, seconds: float) -> None:
-        site = self._site(stack_of(self._thread), stack_of(self._feeder) if self._feeder else [])
-        if site is not None:
-            places.add_to(self._samples, site, seconds, seconds**2)
+    def take(self, stack: Stack, noted: object, seconds: float, is_late: bool) -> None:
+        sites = self._sites(stack, stack_of(self._feeder) if self._feeder else [], is_late)
+        for site in sites:
+            places.add_to(self._samples, site, seconds / len(sites), seconds**2 / len(sites))
 
-    def _site(self, stack: Stack, feeder: Stack) -> Site | None:
+    def _sites(self, stack: Stack, feeder: Stack, is_late: bool) -> list[Site]:
         phase = self._start.phase
         if any(code.co_name == "dumps" for code, _ in feeder):
-            return Site(phase, call=places.SENDING)
+            return [Site(phase, call=places.SENDING)]
         top = next((index for index, (code, _) in enumerate(stack) if code.co_name == "_worker_loop"), len(stack))
         if top == 0 or stack[top - 1][0].co_name in ("get", "put", "is_alive", "is_set"):  # it has nothing to do
-            return None
+            return []
         if phase == "data_wait" and stack[top - 1][0] is _Start.__call__.__code__:
             phase = "epoch_start"
-        return Site(phase, "", *self._namer.name(stack))
+        return [Site(phase, "", *name) for name in self._namer.names(stack, is_late)]
 
-    def _send(self) -> None:
+    def end_burst(self) -> None:
         samples, self._samples = self._samples, {}
         for site, sums in samples.items():
             message = marshal.dumps((self._start.token, tuple(site), *sums))
