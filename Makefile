@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --timeout 600
-SMOKE := $(PYTEST) -q -n 2 --dist worksteal -m smoke
+SMOKE := $(PYTEST) -q -n 2 --dist worksteal -m "smoke and not slow"
 TEST_TOOLS := pytest pytest-xdist pytest-timeout pytest-rerunfailures hypothesis
 # Without bytecode, each process that a test starts would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE

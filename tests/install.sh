@@ -17,6 +17,7 @@ cd "$scratch"
 env/bin/pip install --quiet --no-compile "$(grep '^torch==' "$root/requirements-dev.txt")" "$package"
 env/bin/gpu-health demo | tee demo.log
 grep -q 'warning\[graph_leak\]' demo.log
+grep -q 'demo.py:[0-9]* *number = self.catalogue.index' demo.log
 env/bin/gpu-health explain graph_leak | grep -q detach
 test -s gpu_health/demo/after/report.html
 test -e env/lib/python*/site-packages/lightning_gpu_health/py.typed

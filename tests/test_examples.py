@@ -75,6 +75,7 @@ def test_the_demo():
     assert said.endswith("The weights are identical.")
     before, after = load_report("gpu_health/demo/before"), load_report("gpu_health/demo/after")
     assert {"input_bound", "graph_leak"} <= set(warned(before))
+    assert "number = self.catalogue.index(name)" in said
     assert "graph_leak" not in warned(after)
     assert after.workers.changes
 
@@ -91,7 +92,7 @@ model, train_loader = Model(0.02), loader(60)
 """
     result = python("-c", "\n".join([given, *snippets]))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("report: ") == len(re.findall(r"\[GpuHealth\(|with watch\(", "".join(snippets))) > 0
+    assert result.stdout.count("report: ") == len(re.findall(r"\.fit\(|with watch\(", "".join(snippets))) > 0
 
 
 @pytest.mark.parametrize("code", CODES)

@@ -20,19 +20,28 @@ from lightning_gpu_health.render import terminal
 STEPS = 120
 BATCH = 96
 WIDTH = 1024
+CATALOGUE = 60_000
 
 
-class RemoteRecords(Dataset):  # type: ignore[type-arg]
-    def __init__(self) -> None:
+class Products(Dataset):  # type: ignore[type-arg]
+    def __init__(self, fixed: bool) -> None:
         self.inputs = torch.randn(STEPS * BATCH, 256, generator=torch.Generator().manual_seed(0))
+        self.catalogue = [f"product {number:06}" for number in range(CATALOGUE)]
+        self.names = self.catalogue[-STEPS * BATCH :]
+        self.numbers = {name: number for number, name in enumerate(self.catalogue)}
+        self.fixed = fixed
 
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, index: int) -> Tensor:
-        if index % 16 == 0:
-            time.sleep(0.01)  # planted: stands in for a network
-        return self.inputs[index]
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        if index % BATCH == 0:
+            time.sleep(0.015)  # stands in for a network
+        name = self.names[index]
+        if self.fixed:
+            return self.inputs[index], self.numbers[name] % 10
+        number = self.catalogue.index(name)
+        return self.inputs[index], number % 10
 
 
 class Classifier(pl.LightningModule):
@@ -43,10 +52,10 @@ class Classifier(pl.LightningModule):
         self.leak = leak
         self.losses: list[Tensor] = []
 
-    def training_step(self, batch: Tensor) -> Tensor:
-        loss = nn.functional.cross_entropy(self.layers(batch), batch[:, :10].argmax(dim=1))
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        loss = nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
         if self.leak:
-            self.losses.append(loss)  # planted
+            self.losses.append(loss)
         else:
             self.losses.append(loss.detach())
         return loss
@@ -68,7 +77,7 @@ def _train(report_dir: str, fixed: bool) -> tuple[Report | None, Classifier]:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model, DataLoader(RemoteRecords(), batch_size=BATCH))
+    trainer.fit(model, DataLoader(Products(fixed), batch_size=BATCH))
     report = health.report
     if report is not None:
         for change in report.workers.changes:
@@ -86,14 +95,15 @@ def demo(report_dir: str) -> None:
     torch.set_num_threads(1)
     terminal.show(
         terminal.wrap(
-            "Two problems are planted: the data set sleeps 60 ms a batch, as if it read from a network, "
-            "and the model calls self.losses.append(loss). The training and the measurements are real.",
+            "Two problems are planted: the data set searches a long list for each sample, and the model calls "
+            "self.losses.append(loss). Each batch also waits 15 ms, as if for a network. "
+            "The training and the measurements are real.",
             rest="",
         )
     )
     terminal.show(click.style("\n1. As written, with GpuHealth()\n", bold=True))
     before, slow = _train(f"{report_dir}/before", fixed=False)
-    terminal.show(click.style("\n2. With loss.detach() and GpuHealth(tune_workers=True)\n", bold=True))
+    terminal.show(click.style("\n2. With a dict, loss.detach() and GpuHealth(tune_workers=True)\n", bold=True))
     after, fast = _train(f"{report_dir}/after", fixed=True)
     if before and after:
         same = all(map(torch.equal, slow.parameters(), fast.parameters()))

@@ -14,6 +14,7 @@ from lightning_gpu_health.record.window import Window, merge, split
 
 Seconds = Callable[[Window], float]
 
+IF_IT_RETURNS = "nothing, unless it returns"
 OFF_THE_GPU = (
     "it uses the GPU, which forked workers cannot; keep the data set on the CPU, "
     "move its GPU work to on_after_batch_transfer, and then give it workers"
@@ -122,7 +123,7 @@ class Cost:
             evidence = {**blame.evidence(), **evidence}
         if self.lasting < thresholds.NOTE_SHARE:
             summary += "; it did not keep recurring"
-            fix = "nothing, unless it returns"
+            fix = IF_IT_RETURNS
         elif not self.proven:
             summary += "; the device may have had work meanwhile"
             evidence["unproven"] = True

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Iterable
 
 from lightning_gpu_health.judge import loading, thresholds
-from lightning_gpu_health.judge.costs import Evidence
+from lightning_gpu_health.judge.costs import IF_IT_RETURNS, Evidence
 from lightning_gpu_health.judge.rule import Rule, same_phase
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.observed import Record
@@ -41,7 +41,7 @@ def judge(record: Record) -> tuple[list[Finding], int | None]:
         for rule in RULES.values()
         if not rule.about_speed or is_long or (is_timed and rule.code != "slowdown")
         for finding in rule.find(evidence)
-        if not rule.about_speed or is_long or (finding.lost_fraction or 0) >= thresholds.PLAIN_SHARE
+        if not rule.about_speed or is_long or _is_plain(finding)
     ]
     found = [finding for finding in found if finding.code not in record.environment.ignored]  # so it explains nothing
     found = [finding for finding in found if not _is_already_said(finding, found)]
@@ -79,6 +79,11 @@ def is_urgent(finding: Finding) -> bool:
     if finding.code == "slowdown":
         return bool(finding.evidence["factor"] >= thresholds.SLOWDOWN_LIVE)
     return finding.lost_fraction is None or finding.lost_fraction >= thresholds.LIVE_SHARE
+
+
+def _is_plain(finding: Finding) -> bool:
+    """Whether a short run is enough to show it. One long moment is no pattern."""
+    return (finding.lost_fraction or 0) >= thresholds.PLAIN_SHARE and finding.fix != IF_IT_RETURNS
 
 
 def _is_already_said(finding: Finding, found: list[Finding]) -> bool:

@@ -12,11 +12,22 @@ from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, withou
 from lightning_gpu_health.judge.lines import Blame
 from lightning_gpu_health.judge.patterns import cheaper_loading
 from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase, signal
-from lightning_gpu_health.judge.workers import Loading, diagnose, recommend, whole_cores
+from lightning_gpu_health.judge.workers import (
+    Loading,
+    advise,
+    diagnose,
+    expected_period,
+    threads_beside,
+    threads_need_the_cores,
+    whole_cores,
+)
 from lightning_gpu_health.record import keys, places, units
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from lightning_gpu_health.record.window import merge
+
+_MORE_WORKERS = "set num_workers="
+_HANDING_OVER = (places.SENDING, places.RECEIVING)
 
 
 def loading_now(evidence: Evidence) -> Loading:
@@ -39,7 +50,7 @@ def recommended_workers(evidence: Evidence) -> int | None:
         return workers
     cost = _input_cost(evidence)
     lasts = cost is not None and cost.lasting >= thresholds.NOTE_SHARE
-    return max(workers, recommend(loading_now(evidence), evidence.environment)) if lasts else workers
+    return max(workers, advise(loading_now(evidence), evidence.environment)) if lasts else workers
 
 
 def _first_batch_share(evidence: Evidence) -> float:
@@ -65,10 +76,14 @@ def _input_cost(evidence: Evidence) -> Cost | None:
     if cost and evidence.record.slowest_loader_steps:  # it is over only because the next loader has begun
         cost = replace(cost, lasting=cost.share)
     cost = evidence.exposed("data_wait", cost)
-    usual = cost and cost.seconds < thresholds.TAKING_A_BATCH * cost.steps and cost.share < thresholds.TAKING_SHARE
-    if cost and usual and loading_now(evidence).in_process:
+    if cost and _is_usual(cost) and loading_now(evidence).in_process:
         return cost.at_most_a_note()
     return cost
+
+
+def _is_usual(cost: Cost) -> bool:
+    """Whether it is no more than taking any batch from a worker may cost."""
+    return cost.seconds < thresholds.TAKING_A_BATCH * cost.steps and cost.share < thresholds.TAKING_SHARE
 
 
 @rule(explains={"gc_pauses": same_line})
@@ -96,13 +111,15 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
     who = kind.replace("test", "testing") if evidence.environment.device_type == "cpu" else "the GPU"
+    fix = _input_fix(evidence, loading, blame, cost)
     yield cost.finding(
         "input_bound",
         "data_wait",
         f"{who} waits for the {kind} loader" + (f" {name}" if name else ""),
         f"{cost.per_step()}; {doing}",
-        _input_fix(evidence, loading, blame),
+        fix,
         blame,
+        **_most_gain(evidence, loading, cost) if fix.startswith(_MORE_WORKERS) else {},
         cause=loading.cause,
         loader=name,
         wait_ms=1000 * cost.seconds / cost.steps,
@@ -111,6 +128,15 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         read_bytes_per_step=loading.read_bytes if keys.PROCESS.read_bytes in evidence.whole.sums else None,
         major_faults=evidence.whole.total(keys.PROCESS.major_faults) + evidence.whole.total(keys.WORKER.major_faults),
     )
+
+
+def _most_gain(evidence: Evidence, loading: Loading, cost: Cost) -> dict[str, float]:
+    """What workers can win back, where the cores are too few to end the whole wait."""
+    if loading.cause != "cpu":
+        return {}
+    left = expected_period(loading, evidence.environment, recommended_workers(evidence) or 1) / loading.period
+    share = max(0.0, 1 - left) * min(1.0, loading.period * cost.steps / cost.wall)
+    return {"recoverable_fraction": share} if share < cost.share - thresholds.NOTE_SHARE else {}
 
 
 def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
@@ -123,7 +149,7 @@ def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
         what = "this line" if leader.file else leader.call
         return f"make {what} cheaper, or do its work once, before training", leader.share >= thresholds.ENDS_THE_WAIT
     return {
-        "cpu": "make loading cheaper: decode, resize or tokenise the samples ahead of time",
+        "cpu": "make loading cheaper: decode, transform or tokenise the samples once, before training",
         "storage": "move the data to faster storage, or make it small enough for the page cache",
         "blocked": "find the network call, lock or sleep in the data set; copy remote data to a local disk",
         "pin_memory": "return fewer, larger tensors and fewer bytes (uint8) from collate_fn, or try pin_memory=False",
@@ -131,7 +157,7 @@ def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
     }[loading.cause], False
 
 
-def _input_fix(evidence: Evidence, loading: Loading, blame: Blame) -> str:
+def _input_fix(evidence: Evidence, loading: Loading, blame: Blame, cost: Cost) -> str:
     record, environment = evidence.record, evidence.environment
     now, wanted = record.workers.final, recommended_workers(evidence)
     cheaper, comes_first = _cheaper(loading, blame)
@@ -141,8 +167,10 @@ def _input_fix(evidence: Evidence, loading: Loading, blame: Blame) -> str:
         return cheaper
     if now is None or wanted is None:
         return f"{cheaper}; or prepare batches ahead, as a DataLoader with workers does"
-    if loading.in_process and comes_first:
+    if loading.in_process and comes_first and not (_is_usual(cost) and blame.places[0].call in _HANDING_OVER):
         return cheaper
+    if loading.in_process and _is_usual(cost):
+        return "raise the batch size, or return fewer tensors from collate_fn; data in memory needs no workers"
     if loading.in_process:
         return "return fewer, larger tensors from collate_fn, and time the sampler; data in memory needs no workers"
     if loading.pinned_to:
@@ -151,9 +179,12 @@ def _input_fix(evidence: Evidence, loading: Loading, blame: Blame) -> str:
         return f"{cheaper}; add workers only once loading has stopped filling memory (see host_memory_growth)"
     if wanted <= now:
         full = loading.cause == "cpu" and now >= whole_cores(environment)
+        full = full or threads_need_the_cores(loading, environment, now + 1)
         why = f"all {units.count(whole_cores(environment), 'core')} are in use" if full else record.tuner_note
         return cheaper + (f" ({why})" if why else "")
-    setting = f"set num_workers={wanted} (now {now})"
+    setting = f"{_MORE_WORKERS}{wanted} (now {now})"
+    if is_crowded := threads_need_the_cores(loading, environment, wanted):
+        setting += f" and call torch.set_num_threads({threads_beside(wanted, environment)}) (now {environment.threads})"
     if environment.loader.kind == "iterable":
         setting += ", once the data set splits its samples by get_worker_info()"
     if environment.loader.cache and not now and record.has_more_epochs:
@@ -167,7 +198,9 @@ def _input_fix(evidence: Evidence, loading: Loading, blame: Blame) -> str:
     if record.tuner_note:
         setting += "; not done for you, because " + re.sub(r"(?<=num_workers=)\d+", str(wanted), record.tuner_note)
     elif (
-        environment.loader.kind == "map" and not record.tuning and loading.cause != "storage" and record.stage == "fit"
+        environment.loader.kind == "map"
+        and record.stage == "fit"
+        and not (record.tuning or is_crowded or loading.cause == "storage")
     ):
         setting += f", or use {'GpuHealth' if environment.has_trainer else 'watch'}(tune_workers=True)"
     if comes_first and loading.cause != "storage":
@@ -262,7 +295,7 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
         lambda w: min(w.total(keys.PROCESS.queued), w.wall * (1 - (w.mean(keys.DRIVER_BUSY) or 0.0)))
     )
     if queued and queued.share >= thresholds.QUEUED_FOR_A_CORE:
-        spare = max(1, whole_cores(environment) - loading.workers)
+        spare = threads_beside(loading.workers, environment)
         fewer = f"call torch.set_num_threads({spare}) (now {environment.threads})"
         unproven = environment.device_type != "cpu" and environment.driver is None
         yield (queued.at_most_a_note() if unproven else queued).finding(

@@ -21,6 +21,14 @@ _FIXES = {
     "ranks": "shorten what the script does before it calls the Trainer, since each rank runs that again",
     "before_fit": "shorten the script's imports and what it does before it calls the Trainer",
 }
+_NAMES = {  # of the stages that are no hook of the user's
+    "restore": "restoring the checkpoint",
+    "sanity_check": "the sanity check",
+    "first_batch": "the first batch",
+    "first_step": "the first step",
+    "ranks": "starting the other ranks",
+    "before_fit": "the script before fit()",
+}
 _NOTE_AT_MOST = ("first_step", "before_fit", "ranks")
 
 
@@ -55,7 +63,8 @@ def slow_startup(evidence: Evidence) -> Iterator[Finding]:
         f"the first step ends only after {units.duration(waited)}",
         _FIXES[stage],
         evidence={
-            "summary": f"{stage} takes {units.duration(seconds)} of a job of {units.duration(job)}{blame.remark()}",
+            "summary": f"{_NAMES.get(stage, stage)} takes {units.duration(seconds)} of a job of {units.duration(job)}"
+            + blame.remark(),
             "gain": f"at most {units.duration(seconds)} in each run",
             "stage": stage,
             "seconds": seconds,

@@ -36,6 +36,7 @@ SLOWEST_DRAIN = 0.1  # batches lost per step
 
 QUEUED_FOR_A_CORE = 0.2
 CORES_IN_USE = 0.75
+PART_OF_A_CORE = 0.4  # that a step may use beyond the cores that workers leave it
 
 THROTTLED_SHARE = 0.25
 PAUSES = 2  # so many long steps are recompiles or hiccups, and no pattern

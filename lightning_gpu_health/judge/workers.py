@@ -143,3 +143,34 @@ def recommend(loading: Loading, environment: Environment, try_storage: bool = Fa
     if loading.cause == "storage" and not try_storage:
         limits.append(thresholds.STORAGE_WORKERS)
     return max(loading.workers, min(limit for limit in limits if limit is not None))
+
+
+def expected_period(loading: Loading, environment: Environment, workers: int) -> float:
+    """The shortest step that this many computing workers allow, once torch's threads have only the cores they leave."""
+    rest, load = loading.period - loading.wait, (loading.on_core or 0.0) * loading.busy_seconds
+    limits = [rest, loading.batch_seconds / workers, (load + min(loading.training_cpu, rest)) / environment.cores]
+    if threads_need_the_cores(loading, environment, workers):
+        limits.append(loading.training_cpu / threads_beside(workers, environment))
+        limits.append((load + loading.training_cpu) / environment.cores)
+    return max(limits)
+
+
+def threads_beside(workers: int, environment: Environment) -> int:
+    return max(1, whole_cores(environment) - workers)
+
+
+def threads_need_the_cores(loading: Loading, environment: Environment, workers: int) -> bool:
+    """Whether a step on the CPU computes on cores that this many workers would take."""
+    in_use = min(environment.threads, loading.training_cpu / max(loading.period - loading.wait, 1e-4))
+    is_crowded = in_use > threads_beside(workers, environment) + thresholds.PART_OF_A_CORE
+    return environment.device_type == "cpu" and loading.cause == "cpu" and is_crowded
+
+
+def advise(loading: Loading, environment: Environment) -> int:
+    """`recommend`, for a user who makes no trial: workers that would take the step's cores must gain more than that."""
+    wanted = recommend(loading, environment)
+    if wanted <= loading.workers or not threads_need_the_cores(loading, environment, wanted):
+        return wanted
+    periods = {count: expected_period(loading, environment, count) for count in range(loading.workers + 1, wanted + 1)}
+    fewest = next(count for count in periods if periods[count] <= thresholds.TUNING_GAIN * min(periods.values()))
+    return fewest if loading.period >= thresholds.WORKER_HEADROOM * periods[fewest] else loading.workers

@@ -47,6 +47,11 @@ def short_path(path: str) -> str:
     return path[len(here) :] if path.startswith(here) else path
 
 
+def short_source(file: object) -> str:
+    """An installed file goes by its package."""
+    return short_path(str(file).rpartition("site-packages" + os.sep)[2])
+
+
 def verdict(report: Report) -> str:
     warnings = len(report.warnings)
     if warnings:
@@ -178,12 +183,12 @@ def place_rows(report: Report) -> list[list[str]]:
 
 
 def where(one: Place) -> str:
-    return f"{short_path(one.file)}:{one.line}" if one.file else one.call or ""
+    return f"{short_source(one.file)}:{one.line}" if one.file else one.call or ""
 
 
 def place(finding: Finding) -> str | None:
     file, line = finding.evidence.get("file"), finding.evidence.get("line")
-    return f"{short_path(str(file))}:{line}" if file else None
+    return f"{short_source(file)}:{line}" if file else None
 
 
 def details(finding: Finding, report: Report) -> list[tuple[str, str]]:
@@ -195,10 +200,12 @@ def details(finding: Finding, report: Report) -> list[tuple[str, str]]:
     lines = [("evidence", evidence), *_candidates(finding), ("fix", finding.fix)]
     gains = [str(finding.evidence["gain"])] if "gain" in finding.evidence else []
     if finding.lost_fraction:
-        kept = max(1 - finding.lost_fraction, 0.001)
+        estimate = finding.evidence.get("recoverable_fraction")
+        bound, share = ("about", estimate) if isinstance(estimate, float) else ("at most", finding.lost_fraction)
+        kept = max(1 - share, 0.001)
         saving = f"{units.duration(report.wall_seconds)} down to {units.duration(report.wall_seconds * kept)}"
         factor = f"{1 / kept:.2f}" if kept > 0.8 else units.number(1 / kept)
-        gains.insert(0, f"at most {factor}x the throughput ({saving})")
+        gains.insert(0, f"{bound} {factor}x the throughput ({saving})")
     if gains and "explained_by" not in finding.evidence:
         lines.append(("gain", "; ".join(gains)))
     return lines
@@ -208,7 +215,7 @@ def _candidates(finding: Finding) -> list[tuple[str, str]]:
     """Where no line leads, the first few are still the place to look."""
     listed = finding.evidence.get("places") if not place(finding) else None
     shown = [
-        f"{short_path(str(one['file']))}:{one.get('line')} ({units.percent(one['share'])})"
+        f"{short_source(one['file'])}:{one.get('line')} ({units.percent(one['share'])})"
         for one in (listed[:3] if isinstance(listed, list) else ())
         if isinstance(one, dict) and one.get("file") and isinstance(one.get("share"), float) and one["share"] >= 0.1
     ]

@@ -3,8 +3,11 @@
 import pytest
 
 from lightning_gpu_health.judge.workers import diagnose, recommend
+from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.window import Window
+from lightning_gpu_health.render import wording
+from tests.support.records import report_of, steady
 
 
 @pytest.mark.parametrize(
@@ -23,3 +26,32 @@ def test_a_finished_batch_that_is_slow_to_take_is_a_wait_for_workers_only_if_the
     environment = Environment(cores=8, machine_cores=8)
     loading = diagnose(window, environment)
     assert (loading.in_process, recommend(loading, environment)) == (in_process, recommended)
+
+
+def cpu_run(load, step, step_cores, cores):
+    """The loader computes in the training process, and the step keeps `step_cores` of torch's threads busy."""
+
+    def signals(window):
+        window.add(keys.FETCH_SECONDS, load * window.steps)
+        window.add(keys.FETCH_CPU, load * window.steps)
+        window.add(keys.PROCESS.cpu, (load + step * step_cores) * window.steps)
+
+    return report_of(200, steady(load, step), signals=signals, cores=cores, machine_cores=cores, threads=step_cores)
+
+
+@pytest.mark.parametrize(
+    ("run", "workers", "fix", "gain"),
+    [
+        ((0.03, 0.09, 2, 2), 0, "make loading cheaper", "at most 1.3x"),
+        ((0.06, 0.03, 2, 2), 1, "set num_workers=1 (now 0) and call torch.set_num_threads(1) (now 2)", "about 1.5x"),
+        ((0.03, 0.09, 2, 8), 1, "set num_workers=1 (now 0), or use", "at most 1.3x"),
+        ((0.2, 0.02, 1, 4), 4, "set num_workers=4 (now 0), or use", "about 4.0x"),
+    ],
+    ids=["the step needs every core", "the loader needs one more", "cores to spare", "too few cores to end the wait"],
+)
+def test_advice_and_its_gain_count_the_cores_that_the_step_uses(run, workers, fix, gain):
+    report = cpu_run(*run)
+    (found,) = report.warnings
+    assert report.workers.recommended == workers
+    assert found.fix.startswith(fix)
+    assert dict(wording.details(found, report))["gain"].startswith(gain)

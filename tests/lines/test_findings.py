@@ -228,3 +228,16 @@ def test_batches_and_random_streams_are_identical_with_seeded_workers():
         assert train() == train(GpuHealth())
     finally:
         pl.seed_everything(0)
+
+
+def test_a_hook_that_only_passes_the_step_on_is_not_blamed_for_it():
+    class Wraps(Model):
+        def loss(self, batch):
+            return (self.net(batch).sum() * torch.ones(300, 300)).matrix_power(8).clamp(-1, 1).mean()
+
+        def optimizer_step(self, *args, **kwargs):
+            super().optimizer_step(*args, **kwargs)
+
+    listed = fit(Wraps(), loader(100)).places["step"]
+    assert sum(one.share for one in listed if (one.function or "").endswith("optimizer_step")) < 0.2
+    assert sum(one.share for one in listed if not one.file and "backward" in (one.call or "")) > 0.3

@@ -7,7 +7,7 @@ import os
 import re
 import types
 from itertools import islice
-from typing import Any, Optional, Tuple
+from typing import Any, Callable, Optional, Tuple
 
 from lightning_gpu_health.measure.lines.operators import likely_lines
 from lightning_gpu_health.measure.lines.stack import Stack
@@ -20,7 +20,8 @@ Name = Tuple[Optional[str], Optional[int], Optional[str], Optional[str]]  # file
 _OUTERMOST = ("_worker_loop", "_call_and_handle_interrupt", "_watched_fetch")
 _PASSES_ON = re.compile(
     r"torch/(nn/modules/(module|container)|utils/(_contextlib|data/dataloader|data/_utils/fetch)|_dynamo/(eval_frame"
-    r"|external_utils)|optim/(optimizer|lr_scheduler)|amp/autocast_mode)\.py$|contextlib|functools|lightning_gpu_health/"
+    r"|external_utils)|optim/(optimizer|lr_scheduler)|amp/autocast_mode|_compile|_jit_internal)\.py$"
+    r"|contextlib|functools|lightning_gpu_health/"
 )
 _COLLECTIVE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives)\.py$")
 _IMPLIED = re.compile(r"\.(__getitems?__|__call__|__iter__|__next__|__init__|forward)$")
@@ -28,6 +29,17 @@ _COMPILED = re.compile(r"torch_dynamo_resume_in_(.*?)(_at_\d+)+$|<resume in (.*)
 _PIPELINES = ("Compose", "Sequential", "RandomApply", "RandomChoice", "RandomOrder", "OneOf", "SomeOf")
 _ALIASES = {"pandas._iLocIndexer": "pandas.iloc", "pandas._LocIndexer": "pandas.loc"}
 _MOST_OBJECTS, _MOST_PARTS = 1000, 100
+
+
+def _is_closure(code: types.CodeType, package: Callable[[str], str]) -> bool:
+    """Lightning runs the whole step inside the optimiser's, so a user's `optimizer_step` only passes it on."""
+    return code.co_name == "closure" and package(code.co_filename) in LIGHTNING
+
+
+def _passes_on(code: types.CodeType) -> bool:
+    """Whether its name would say nothing: a wrapper, a type check, or generated code such as a named tuple's."""
+    file = code.co_filename.replace(os.sep, "/")
+    return code.co_name == "__instancecheck__" or file == "<string>" or bool(_PASSES_ON.search(file))
 
 
 class Namer:
@@ -39,7 +51,7 @@ class Namer:
         package = self.user_code.package
         below: list[types.CodeType] = []
         for code, line in stack:
-            if code.co_name in _OUTERMOST:
+            if code.co_name in _OUTERMOST or _is_closure(code, package):
                 break
             # A thread lets go of the GIL as a function begins, so that time was the caller's.
             is_entry = not below and line == code.co_firstlineno and not code.co_name.startswith("<")
@@ -73,7 +85,7 @@ class Namer:
         if transform:
             return transform
         package = self.user_code.package
-        working = [code for code in codes if not _PASSES_ON.search(code.co_filename.replace(os.sep, "/"))]
+        working = [code for code in codes if not _passes_on(code)]
         if not is_users:
             packages = [package(code.co_filename) for code in working]
             innermost = next((name for name in packages if name != STANDARD_LIBRARY), None)
