@@ -16,7 +16,7 @@ from lightning_gpu_health.measure.lines.stack import Stack, stack_after
 
 BURST = 0.1  # seconds
 _EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
-_LEAST_SHARE = 0.02
+_LEAST_SHARE = 0.01
 _SHORTEST_SAMPLE = 0.0005
 _LATE = 0.00025  # seconds; the GIL was held, or we were not given a core
 _SWITCH_INTERVAL = 5e-6
