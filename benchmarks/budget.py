@@ -86,7 +86,7 @@ def main():
     args = parser.parse_args()
     print_versions()
     torch.set_num_threads(1)
-    bursts._EAGER /= 3600
+    bursts.share_of_time = lambda seconds, steps, share=bursts.share_of_time: share(3600, int(3600 / STEP))
     make = Pace.__init__
     Pace.__init__ = lambda pace, shortest, longest, share: make(pace, longest, longest, share)
     with tempfile.TemporaryDirectory() as folder:

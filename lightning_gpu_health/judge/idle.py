@@ -27,7 +27,7 @@ _FIXES = {
     "host_work": "do this work in the loader's workers or with torch on the device, or less often",
     "loop": "replace the loop with one operation on the whole tensor; over parameters, with torch._foreach_*",
     "optimizer": "give the optimizer fused=True, or foreach=True",
-    "launches": 'use a larger batch, or torch.compile(model, mode="reduce-overhead")',
+    "launches": 'use torch.compile(model, mode="reduce-overhead"); or a larger batch, which changes what is learned',
     "unknown": "remove .item(), .cpu() and CPU work from the step and its hooks; for many small kernels, "
     'try torch.compile(model, mode="reduce-overhead")',
 }
@@ -175,6 +175,6 @@ def gpu_underused(evidence: Evidence) -> Iterator[Finding]:
         yield replace(
             note,
             message="launches set the pace, and most of the GPU's memory is free",
-            fix="try a larger batch: it needs no more launches",
+            fix="try a larger batch: it needs no more launches, but changes what is learned",
             evidence={"summary": f"{units.size(used * 1e6)} is in use, {units.percent(share)} of it", "name": "memory"},
         )

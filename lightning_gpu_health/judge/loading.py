@@ -170,7 +170,7 @@ def _input_fix(evidence: Evidence, loading: Loading, blame: Blame, cost: Cost) -
     if loading.in_process and comes_first and not (_is_usual(cost) and blame.places[0].call in _HANDING_OVER):
         return cheaper
     if loading.in_process and _is_usual(cost):
-        return "raise the batch size, or return fewer tensors from collate_fn; data in memory needs no workers"
+        return "probably nothing: any batch takes a while to come from a worker, though fewer, larger tensors take less"
     if loading.in_process:
         return "return fewer, larger tensors from collate_fn, and time the sampler; data in memory needs no workers"
     if loading.pinned_to:

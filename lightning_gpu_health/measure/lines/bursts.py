@@ -16,6 +16,7 @@ from lightning_gpu_health.measure.lines.stack import Stack, stack_after
 
 BURST = 0.1  # seconds
 _EAGER = 1.5  # seconds from the start for which one burst follows another; their share then falls
+_EAGER_STEPS, _MOST_FOR_STEPS = 15, 0.25  # the same in steps, since one burst sees only a part of a long step
 _LEAST_SHARE = 0.01
 _SHORTEST_SAMPLE = 0.0005
 _LATE = 0.00025  # seconds; the GIL was held, or we were not given a core
@@ -28,6 +29,7 @@ class Sampled(Protocol):
     thread: int
     note: Callable[[], Any]  # a built-in, called at the very moment of each sample
 
+    def steps(self) -> int: ...  # that have ended, if that is known
     def stops(self, seconds: float) -> bool: ...  # sleeps, and says whether to end
     def take(self, stack: Stack, noted: Any, seconds: float, is_late: bool) -> None: ...
     def end_burst(self) -> None: ...
@@ -45,7 +47,7 @@ class Bursts:
         attempt(wake_on_time)
         while True:
             last = monotonic()
-            duty = self._share * min(1.0, max(_LEAST_SHARE, _EAGER / max(last - self.began, _EAGER)))
+            duty = self._share * share_of_time(last - self.began, sampled.steps())
             gap = BURST * (1 / duty - 1) * self._jitter.uniform(0, 2)
             last += gap
             end = last + BURST
@@ -67,6 +69,12 @@ class Bursts:
                     seconds = self._period * self._jitter.uniform(0.5, 1.5)
                     pause, due = partial(sleep, seconds), monotonic() + seconds
             sampled.end_burst()
+
+
+def share_of_time(seconds: float, steps: int) -> float:
+    """How much of the time is sampled, this far into a run."""
+    for_steps = min(_MOST_FOR_STEPS, _EAGER_STEPS / steps) if steps else 0.0
+    return max(_LEAST_SHARE, for_steps, _EAGER / max(seconds, _EAGER))
 
 
 @contextmanager

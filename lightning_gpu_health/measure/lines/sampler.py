@@ -78,6 +78,9 @@ class LineSampler:
         self.error = attempt(self.gather)[1] or self.error
         self._workers.close()
 
+    def steps(self) -> int:
+        return self._step()
+
     def stops(self, seconds: float) -> bool:
         return self._running.acquire(timeout=seconds)
 

@@ -140,6 +140,9 @@ class _WorkerSampler:
         self._namer.learn(getattr(get_worker_info(), "dataset", None), self._start.collate_fn)
         Bursts(_HERTZ, *self._start.bursts).run(self)
 
+    def steps(self) -> int:
+        return 0
+
     def stops(self, seconds: float) -> bool:
         return bool(seconds and self._start.pipes[2].poll(seconds))
 
