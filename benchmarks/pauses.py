@@ -84,5 +84,4 @@ if __name__ == "__main__":
         gc.collect()
         with tempfile.TemporaryDirectory() as folder:
             trainer(folder, health).fit(model, torch.utils.data.DataLoader(data, batch_size=None))
-        holders = [finding.evidence["holder"] for finding in health.report.findings if finding.evidence.get("holder")]
-        print(f"{name}: {1000 * health.longest:.0f} ms", *holders)
+        print(f"{name}: {1000 * health.longest:.0f} ms")

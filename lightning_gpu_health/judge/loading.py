@@ -109,6 +109,8 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     blame = evidence.blame("data_wait", "".__eq__, since=evidence.onset or 0)
     if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
+    if _only_collates(blame) and _is_usual(cost) and cost.share < thresholds.LIVE_SHARE:
+        cost = cost.at_most_a_note()
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
     who = kind.replace("test", "testing") if evidence.environment.device_type == "cpu" else "the GPU"
     fix = _input_fix(evidence, loading, blame, cost)
@@ -128,6 +130,11 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         read_bytes_per_step=loading.read_bytes if keys.PROCESS.read_bytes in evidence.whole.sums else None,
         major_faults=evidence.whole.total(keys.PROCESS.major_faults) + evidence.whole.total(keys.WORKER.major_faults),
     )
+
+
+def _only_collates(blame: Blame) -> bool:
+    """Whether the time is the DataLoader's own, which every batch pays, and which a worker would charge for too."""
+    return bool(blame.places) and not blame.places[0].file and blame.places[0].call in ("default_collate", "DataLoader")
 
 
 def _most_gain(evidence: Evidence, loading: Loading, cost: Cost) -> dict[str, float]:

@@ -79,8 +79,10 @@ def _slowdown(evidence: Evidence) -> Finding | None:
     sustained = _is_slower(early, late, thresholds.SLOWDOWN_WARNING) and (
         _block_paces(late)[0] >= thresholds.SLOWDOWN_NOTE * usual or ratio >= thresholds.SLOWDOWN_LIVE
     )
-    if not (sustained or more_work) and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS:
+    is_machine = phase != "other" and ratio < thresholds.SLOWDOWN_LIVE and _loop_slowed_too(evidence, before, after)
+    if not ((sustained and not is_machine) or more_work) and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS:
         return None
+    changed += ["the loop's fixed work slowed too, as on a busier machine"] if is_machine else []
     summary = (
         f"{units.duration(usual)} a step {'became' if shape == 'step' else 'grew to'} {units.duration(_pace(after))}, "
         f"{'at' if shape == 'step' else 'from'} step {onset:,}; the phase that grew most is {phase}"
@@ -134,6 +136,12 @@ def _fit(windows: Sequence[Window]) -> tuple[str, int]:
             if covariance > 0 and variance > 1e-9 and count >= _BLOCK_STEPS:
                 fits.append((covariance**2 / variance, shape, index))
     return max(fits)[1:]
+
+
+def _loop_slowed_too(evidence: Evidence, before: Window, after: Window) -> bool:
+    """Lightning's loop does the same in every step, so its time shows the host's own speed."""
+    was, now = (window.recurring("other") / window.steps for window in (before, after))
+    return not evidence.environment.device_clock and was > 0 and now / was - 1 >= (_pace(after) / _pace(before) - 1) / 2
 
 
 def _more_work(before: Window, after: Window, ratio: float) -> str | None:

@@ -13,6 +13,7 @@ from lightning_gpu_health.judge.baseline import make_baseline
 from lightning_gpu_health.judge.checks import apply_gate
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.files import report_json
+from lightning_gpu_health.record.places import Site
 from lightning_gpu_health.record.report import Probe
 from lightning_gpu_health.record.schema import to_json
 from tests.support.records import record_of, report_of, steady
@@ -110,3 +111,28 @@ def test_the_commands_name_the_run_that_they_read(saved, command):
 def test_a_limit_that_checks_nothing_is_said_so(saved, flags, said):
     result = CliRunner().invoke(main, f"check . {flags}")
     assert (result.exit_code, said in result.stderr, bool(result.stderr)) == (0, True, bool(said))
+
+
+@pytest.mark.parametrize(
+    ("steps", "loop_factor", "expected"), [(200, 1.0, ["slowdown"]), (200, 1.6, []), (2000, 1.6, ["slowdown"])]
+)
+def test_a_machine_that_slows_down_for_seconds_is_no_slowdown(steps, loop_factor, expected):
+    def plan(step):
+        return {"step": 0.032, "other": 0.0004 * loop_factor} if step >= steps / 2 else {"step": 0.02, "other": 0.0004}
+
+    report = report_of(steps, plan)
+    assert warned(report) == expected
+    assert any("busier machine" in one.evidence["summary"] for one in report.findings) == (steps == 2000)
+
+
+@pytest.mark.parametrize(
+    ("call", "wait", "severity"),
+    [("default_collate", 0.0025, "note"), ("default_collate", 0.005, "warning"), ("ToTensor", 0.0025, "warning")],
+)
+def test_the_little_time_that_any_batch_takes_to_collate_is_a_note(call, wait, severity):
+    record = record_of(100, steady(wait, 0.012))
+    for step in range(100):
+        record.profile.add(step, Site("data_wait", call=call), wait)
+        record.profile.add(step, Site("step", call="Lightning"), 0.012)
+    (found,) = assemble(record, summarise(record), None).findings
+    assert (found.code, found.evidence["call"], found.severity) == ("input_bound", call, severity)
