@@ -19,7 +19,8 @@ def comparison_text(comparison: Comparison, first: str, second: str) -> str:
         if comparison.line:
             place, before, after = comparison.line
             was = "" if before is None else f"from {units.number(before)} "
-            claim += f" The line that grew is {wording.where(place)}, {was}to {units.number(after)} ms a step."
+            grew = "grew" if b > a else "grew from B to A"
+            claim += f" The line that {grew} is {wording.where(place)}, {was}to {units.number(after)} ms a step."
     rows = {}
     for name, pair in comparison.ms_per_step.items():
         if max(pair) >= _SHOWN * max(a, b):

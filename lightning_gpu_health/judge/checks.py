@@ -11,9 +11,11 @@ from lightning_gpu_health.judge.findings import RULES
 from lightning_gpu_health.judge.gate import Gate
 from lightning_gpu_health.record import figures, units
 from lightning_gpu_health.record.baseline import Baseline
+from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import ENOUGH_STEPS, Check, GateResult, Outcome, Report
 
 _ROUNDING = 1e-9
+_NOTABLE_GROWTH = 0.01  # of a step
 
 
 def apply_gate(gate: Gate, report: Report, baseline: Baseline | None) -> GateResult:
@@ -42,7 +44,13 @@ def apply_gate(gate: Gate, report: Report, baseline: Baseline | None) -> GateRes
     slowing = [finding for finding in costly if phase in (None, finding.evidence.get("phase"))]
     is_slower = any(check.outcome == "fail" and check.limit is not None for check in checks)
     causes = [*(slowing if is_slower else ()), *named, *slowing, *report.warnings]
-    return GateResult("fail", checks, grew, f"{causes[0].code}; {causes[0].fix}" if causes else None, gate.baseline)
+    return GateResult("fail", checks, grew, _cause(causes[0], is_slower) if causes else None, gate.baseline)
+
+
+def _cause(finding: Finding, is_slower: bool) -> str:
+    file, line = finding.evidence.get("file"), finding.evidence.get("line")
+    aside = ". This explains no lost time" if is_slower and finding.lost_fraction is None else ""
+    return f"{finding.code}; {finding.fix}{f' ({file}:{line})' if file else ''}{aside}"
 
 
 def why_not_judged(report: Report) -> str | None:
@@ -139,7 +147,7 @@ class _Run:
 def _phase_that_grew(report: Report, baseline: Baseline) -> tuple[str | None, str | None]:
     now, before = figures.ms_per_step(report.ranks), baseline.ms_per_step
     phase = max(now, key=lambda phase: now[phase] - before.get(phase, 0.0), default=None)
-    if phase is None or now[phase] <= before.get(phase, 0.0):
+    if phase is None or now[phase] - before.get(phase, 0.0) <= _NOTABLE_GROWTH * sum(before.values()):
         return None, None
     return phase, f"{phase}, from {units.number(before.get(phase, 0.0))} to {units.number(now[phase])} ms a step"
 

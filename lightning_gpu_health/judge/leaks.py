@@ -111,7 +111,7 @@ def _graph_leak(growth: Growth, record: Record) -> Finding | None:
     elif growth.kind == "chain":
         fix = "update it from detached values, as in total = total + loss.detach()"
     elif growth.holder:
-        fix = "store loss.detach() instead of loss, and likewise any output or slice of one"
+        fix = "detach every tensor that is stored, be it a loss, an output or a slice, as in loss.detach()"
     else:
         fix = "detach() what is stored from the step, and look for a gradient hook that captures its own tensor"
     if endless:

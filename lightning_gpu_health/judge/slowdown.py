@@ -80,7 +80,11 @@ def _slowdown(evidence: Evidence) -> Finding | None:
         _block_paces(late)[0] >= thresholds.SLOWDOWN_NOTE * usual or ratio >= thresholds.SLOWDOWN_LIVE
     )
     is_machine = phase != "other" and ratio < thresholds.SLOWDOWN_LIVE and _loop_slowed_too(evidence, before, after)
-    if not ((sustained and not is_machine) or more_work) and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS:
+    is_slight = ratio < thresholds.SLOWDOWN_LIVE and lost < thresholds.SLOWDOWN_SHORT_RUN_SHARE
+    if (
+        not ((sustained and not is_machine and not is_slight) or more_work)
+        and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS
+    ):
         return None
     changed += ["the loop's fixed work slowed too, as on a busier machine"] if is_machine else []
     summary = (
@@ -89,7 +93,7 @@ def _slowdown(evidence: Evidence) -> Finding | None:
     )
     blame = lines.grown(evidence.record, phase, before, after)
     summary += blame.remark("its growth")
-    what = "this line" if blame.leader and blame.leader.file else phase
+    what = "this line" if blame.leader and blame.leader.file else f"the phase {phase}"
     return Finding(
         "slowdown",
         "warning" if sustained and not more_work else "note",

@@ -47,6 +47,7 @@ JETSON_SAMPLES_PER_SECOND = 20
 
 SLOWDOWN_NOTE = 1.15
 SLOWDOWN_NOTE_SECONDS = 30.0  # in a shorter run, a slight one is the machine's noise
+SLOWDOWN_SHORT_RUN_SHARE = 0.08  # and so is one that has cost less than this
 SLOWDOWN_WARNING = 1.35
 SLOWDOWN_EARLY = 1.6  # against a reference that is only the run's first few percent
 SLOWDOWN_LIVE = 2.0

@@ -90,8 +90,7 @@ def lines_table(report: Report) -> str:
         seconds = report.startup_seconds if phase == "startup" else report.host_seconds.get(phase, 0.0)
         blocks.append(f"{as_text(phase)}, {units.duration(seconds)}")
         for _, one in listed:
-            context = f" in {one.function}" + (f", calling {one.call}" if one.call else "") if one.file else ""
-            blocks.append(f"  {units.percent(one.share):>4}  {as_text(wording.where(one) + context)}")
+            blocks.append(f"  {units.percent(one.share):>4}  {as_text(wording.where(one) + wording.context(one))}")
             blocks += [f"          {text}"] if (text := source(one.file, one.line, report)) else []
     return "\n".join(blocks)
 

@@ -186,6 +186,11 @@ def where(one: Place) -> str:
     return f"{short_source(one.file)}:{one.line}" if one.file else one.call or ""
 
 
+def context(one: Place) -> str:
+    """To follow `where`."""
+    return f" in {one.function}" + (f", calling {one.call}" if one.call else "") if one.file else ""
+
+
 def place(finding: Finding) -> str | None:
     file, line = finding.evidence.get("file"), finding.evidence.get("line")
     return f"{short_source(file)}:{line}" if file else None
@@ -237,7 +242,7 @@ def gate_advice(result: GateResult, report_path: str | None) -> list[tuple[str, 
     advice += [(label, text) for label, text in (("grew", result.grew), ("cause", result.cause)) if text]
     if report_path and result.verdict != "pass":
         advice.append(("next", f"gpu-health report {_argument(report_path)}"))
-        if result.baseline:
+        if result.baseline and any(check.outcome != "pass" and check.limit is not None for check in result.checks):
             advice.append(("accept", f"gpu-health baseline {_argument(report_path)} -o {_argument(result.baseline)}"))
     return advice
 

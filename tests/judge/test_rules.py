@@ -13,9 +13,11 @@ from lightning_gpu_health.judge.baseline import make_baseline
 from lightning_gpu_health.judge.checks import apply_gate
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.files import report_json
+from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.places import Site
 from lightning_gpu_health.record.report import Probe
 from lightning_gpu_health.record.schema import to_json
+from lightning_gpu_health.render.wording import gate_advice
 from tests.support.records import record_of, report_of, steady
 from tests.support.training import warned
 
@@ -136,3 +138,19 @@ def test_the_little_time_that_any_batch_takes_to_collate_is_a_note(call, wait, s
         record.profile.add(step, Site("step", call="Lightning"), 0.012)
     (found,) = assemble(record, summarise(record), None).findings
     assert (found.code, found.evidence["call"], found.severity) == ("input_bound", call, severity)
+
+
+def test_a_slightly_slower_ending_of_a_short_run_is_no_slowdown():
+    assert report_of(100, lambda step: {"step": 0.021 if step >= 84 else 0.015}).findings == []
+
+
+def test_a_gate_blames_no_leak_for_time_and_offers_no_baseline_that_would_not_help():
+    good = report_of(100, steady())
+    leak = Finding("graph_leak", "warning", "it leaks", "detach it", evidence={"file": "train.py", "line": 7})
+    gate, baseline = Gate(baseline="base.json", fail_on=["graph_leak"]), make_baseline([("good", good)])
+    alone = apply_gate(gate, replace(good, findings=[leak]), baseline)
+    assert (alone.grew, alone.cause) == (None, "graph_leak; detach it (train.py:7)")
+    assert "accept" not in dict(gate_advice(alone, "run"))
+    slower = apply_gate(gate, replace(report_of(100, steady(0.01)), findings=[leak]), baseline)
+    assert slower.cause.endswith("This explains no lost time")
+    assert "accept" in dict(gate_advice(slower, "run"))
