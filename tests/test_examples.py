@@ -92,7 +92,7 @@ model, train_loader = Model(0.02), loader(60)
 """
     result = python("-c", "\n".join([given, *snippets]))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("report: ") == len(re.findall(r"\.fit\(|with watch\(", "".join(snippets))) > 0
+    assert result.stdout.count("report: ") == len(re.findall(r"GpuHealth\(|with watch\(", "".join(snippets))) > 0
 
 
 @pytest.mark.parametrize("code", CODES)

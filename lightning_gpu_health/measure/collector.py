@@ -39,7 +39,8 @@ class CollectorProbe(Probe):
         with suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
 
-    def _on_collection(self, moment: str, info: object) -> None:
+    def _on_collection(self, moment: str, info: dict[str, int]) -> None:
+        self._lines.has_collected |= info["generation"] == 2
         if moment == "start":  # after a collection on another thread, training has moved on by the time we hear of it
             self._began, self._interrupted = self._clock.now(), self._clock.region.category
         elif self._began is not None and self._interrupted is not OWN:

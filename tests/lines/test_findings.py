@@ -144,7 +144,10 @@ def test_a_cheaper_line_comes_before_workers_and_alone_on_full_cores(monkeypatch
     assert ("num_workers" in found.fix) == (not workers)
 
 
-def test_a_table_fetched_row_by_row_has_no_line_and_one_warning():
+@pytest.mark.parametrize("heap", [0, pytest.param(10**8, marks=pytest.mark.slow)], ids=["small", "slow to collect"])
+def test_a_table_fetched_row_by_row_has_no_line_and_one_warning(heap):
+    _ballast = [None] * heap
+
     class Pairs(Model):
         def loss(self, batch):
             return super().loss(batch[0])

@@ -33,6 +33,7 @@ class LineSampler:
         self.is_on = is_wanted and os.environ.get("GPU_HEALTH_LINES", "").strip().lower() not in ("0", "false", "no")
         self.error: Exception | None = None
         self.main_loader: int | None = None  # its id
+        self.has_collected = False  # in full, since the last sample
         self.latest_in_workers: Site | None = None
         self._clock, self._step = clock, int
         self._bursts = Bursts(HERTZ)
@@ -85,9 +86,12 @@ class LineSampler:
         return self._running.acquire(timeout=seconds)
 
     def take(self, stack: Stack, category: Category, seconds: float, is_late: bool) -> None:
+        """A collector's pause counts as many samples, or a few long ones would leave every line in doubt."""
+        is_pause, self.has_collected = self.has_collected, False
+        squares = seconds * (min(seconds, 1 / HERTZ) if is_pause else seconds)
         names = self.namer.names(stack, is_late) if category is not OWN else []
         for name in names:
-            self.add(Site(category.phase, category.part, *name), seconds / len(names), seconds**2 / len(names))
+            self.add(Site(category.phase, category.part, *name), seconds / len(names), squares / len(names))
 
     end_burst = gather
 
