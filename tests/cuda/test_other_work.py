@@ -75,7 +75,7 @@ def test_a_step_on_a_side_stream_that_is_joined():
 
 
 def test_a_step_on_a_side_stream_that_is_never_joined():
-    assert Fit(Model(0, on_a_side_stream(0.04, lambda side: None)), loader(load=0.035)).warned == []
+    assert Fit(Model(0, on_a_side_stream(0.05, lambda side: None)), loader(load=0.035)).warned == []
 
 
 def test_a_loader_with_a_stream_of_its_own():
