@@ -54,6 +54,19 @@ class Predicts(Model):
         Path(f"{self.name}{self.global_rank}").write_text(repr(self.trainer.predict_loop.predictions))
 
 
+class Evaluates(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", self.net(batch).sum() + torch.rand(()), sync_dist=True)
+
+    test_step = validation_step
+
+    def on_validation_end(self):
+        state = float(self.trainer.callback_metrics["score"]), torch.rand(1).item()
+        Path(f"{self.name}{self.global_rank}").write_text(repr(state))
+
+    on_test_end = on_validation_end
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "plain":
         Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(plain)
@@ -64,6 +77,13 @@ if __name__ == "__main__":
             model.name = name
             trainer(*callbacks, devices=2, strategy="ddp_fork").predict(model, loader(20), return_predictions=False)
         print(len(health.reports["predict"].ranks))
+    elif sys.argv[1] in ("validate", "test"):
+        health = GpuHealth()
+        for name, callbacks in (("bare", []), ("watched", [health])):
+            model = Evaluates()
+            model.name = name
+            getattr(trainer(*callbacks, devices=2, strategy="ddp_fork"), sys.argv[1])(model, loader(20), verbose=False)
+        print(len(health.reports[sys.argv[1]].ranks))
     else:
         sizes = (2, 1) if sys.argv[1] == "sharded" else (1, 2)
         strategy = pl.strategies.ModelParallelStrategy(*sizes)

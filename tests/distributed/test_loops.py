@@ -32,6 +32,7 @@ def test_tensor_parallel_ranks_count_a_sample_once():
 
 
 @pytest.mark.slow
-def test_predictions_are_identical():
-    assert run("predict").stdout.split()[-1] == "2"
+@pytest.mark.parametrize("stage", ["predict", "validate", "test"])
+def test_evaluations_are_identical(stage):
+    assert run(stage).stdout.split()[-1] == "2"
     assert [Path(f"bare{rank}").read_text() == Path(f"watched{rank}").read_text() for rank in (0, 1)] == [True] * 2

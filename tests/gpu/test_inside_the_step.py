@@ -202,3 +202,17 @@ def test_predict_and_a_plain_loop():
             batch.sum().item()  # cause
             time.sleep(0.02)
     assert named(finding(watched.report, "idle_in_step")) == marked(test_predict_and_a_plain_loop)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test"])
+def test_an_evaluation_is_timed_by_the_device(stage):
+    class Evaluates(Model):
+        def validation_step(self, batch, batch_idx):
+            batch.add(1)
+
+        test_step = validation_step
+
+    health = GpuHealth()
+    getattr(trainer(health, accelerator="cuda"), stage)(Evaluates(), pinned(55, 0.02))
+    assert health.reports[stage].environment.device_clock
+    assert finding(health.reports[stage], "input_bound").is_warning

@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import heapq
+import queue
 import time
-from collections import deque
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -215,6 +217,98 @@ LEVEL_OFF = (Bounded, Capped, Trimmed, Ring, Preallocated, LimitedCache, Mapped,
 def test_memory_that_levels_off_gets_no_warning_on_the_way_or_after(clock, kind, length, epochs, capsys):
     report = fit(kind(), loader(length), max_epochs=epochs)
     LimitedCache.lookup.cache_clear()
+    assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
+
+
+class Popped(Holds):
+    def keep(self):
+        self.kept.append(block())
+        if len(self.kept) > 70:
+            self.kept.pop(0)
+
+
+class Evicted(Holds):
+    container = OrderedDict
+
+    def keep(self):
+        self.kept[self.global_step] = block()
+        while len(self.kept) > 70:
+            self.kept.popitem(last=False)
+
+
+class Best(Holds):
+    def keep(self):
+        push = heapq.heappush if len(self.kept) < 70 else heapq.heappushpop
+        push(self.kept, (self.global_step, block()))
+
+
+class Reservoir(Holds):
+    def keep(self):
+        if len(self.kept) < 70:
+            self.kept.append(block())
+        else:
+            self.kept[self.global_step * 7 % 70] = block()
+
+
+class Queued(Holds):
+    container = functools.partial(queue.Queue, 70)
+
+    def keep(self):
+        if self.kept.full():
+            self.kept.get()
+        self.kept.put(block())
+
+
+class Slots(Holds):
+    def container(self):
+        return [None] * 70
+
+    def keep(self):
+        self.kept[self.global_step % 70] = block()
+
+
+class Flushed(Holds):
+    def keep(self):
+        self.kept.append(block())
+        if len(self.kept) >= 70:
+            self.kept = []
+
+
+class ByShape(Holds):
+    container = dict
+
+    def keep(self):
+        length = min(self.global_step, 70)
+        if length not in self.kept:
+            self.kept[length] = block()
+
+
+class TensorBank(Holds):
+    container = functools.partial(torch.empty, 70, MB // 2)
+
+    def keep(self):
+        self.kept[self.global_step % 70].fill_(1)
+
+
+class TrimmedGlobal(Holds):
+    def keep(self):
+        KEPT.append(block())
+        del KEPT[:-70]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(Popped, Evicted, Reservoir, Slots, Flushed, ByShape, TensorBank, TrimmedGlobal),
+        *(
+            pytest.param(kind, marks=pytest.mark.xfail(strict=True, reason="its cap is not seen"))
+            for kind in (Best, Queued)
+        ),
+    ],
+)
+def test_more_memory_that_levels_off(clock, kind, capsys):
+    report = fit(kind(), loader(400), max_epochs=20)
     assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
 
 
