@@ -15,7 +15,8 @@ def test_a_collection_is_charged_to_the_phase_that_it_interrupted(clock):
             phases.Region(phase_clock, phases.FETCH, "closed").enter()
 
     phases.Region(phase_clock, phases.STEP, "step").enter()
-    probe, garbage = CollectorProbe(SimpleNamespace(clock=phase_clock, lines=SimpleNamespace(is_on=False))), Garbage()
+    lines = SimpleNamespace(is_on=False, has_collected=False)
+    probe, garbage = CollectorProbe(SimpleNamespace(clock=phase_clock, lines=lines)), Garbage()
     garbage.cycle = garbage
     del garbage
     gc.collect()
