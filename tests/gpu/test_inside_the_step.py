@@ -89,7 +89,8 @@ def test_a_loop_of_tiny_kernels(has_driver):
         for row in range(800):
             scores[row, 4:] = -1e4  # cause
 
-    found = finding(run(Plants(plant), is_bound=not has_driver), "idle_in_step")
+    steps = 300 if has_driver else 56  # the driver needs over a second of readings, on a fast host too
+    found = finding(run(Plants(plant), steps, is_bound=not has_driver), "idle_in_step")
     assert (found.evidence["cause"], named(found)) == ("launches", marked(plant))
     assert found.fix.startswith("replace the loop")
 
