@@ -81,10 +81,8 @@ def _slowdown(evidence: Evidence) -> Finding | None:
     )
     is_machine = phase != "other" and ratio < thresholds.SLOWDOWN_LIVE and _loop_slowed_too(evidence, before, after)
     is_slight = ratio < thresholds.SLOWDOWN_LIVE and lost < thresholds.SLOWDOWN_SHORT_RUN_SHARE
-    if (
-        not ((sustained and not is_machine and not is_slight) or more_work)
-        and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS
-    ):
+    may_be_noise = not sustained or is_machine or is_slight
+    if may_be_noise and not more_work and evidence.whole.wall < thresholds.SLOWDOWN_NOTE_SECONDS:
         return None
     changed += ["the loop's fixed work slowed too, as on a busier machine"] if is_machine else []
     summary = (

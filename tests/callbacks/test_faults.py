@@ -61,7 +61,7 @@ def broken(*args, **kwargs):
 )
 def test_each_probe_in_turn(monkeypatch, target):
     monkeypatch.setattr(f"lightning_gpu_health.{target}", broken)
-    is_shared = target.startswith(("measure.loader", "measure.machine"))  # a tuner that sees a wait calls these too
+    is_shared = target == "measure.machine.worker_limit"  # a tuner that sees a wait calls it too
     report, said = train_and_count_warnings(GpuHealth(tune_workers=not is_shared))
     assert len(said) == 1
     assert "planted" in said[0]
