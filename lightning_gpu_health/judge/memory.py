@@ -90,7 +90,8 @@ def _steps_ahead(record: Record, pile: Pile | None, restarts: bool = False) -> f
     is_cache = pile and pile.in_data_set and not pile.store.always_adds
     if record.epoch_steps and (restarts or is_cache or (pile and pile.store.released)):
         return in_epoch
-    if pile and pile.store.line and not pile.store.always_adds:  # it may stop of itself, so only the near future counts
+    # Code that may stop of itself, or that we could not read, is trusted only for the near future.
+    if pile and not pile.store.always_adds and (pile.store.line or record.status == "running"):
         return min(3 * record.steps, (record.planned_steps or math.inf) - record.steps)
     if record.planned_steps is None:  # it may go on for as long again, and then some
         return max(in_epoch, 10 * record.steps * (record.status == "running"))

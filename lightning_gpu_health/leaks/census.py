@@ -152,7 +152,8 @@ class Census:
                 self._fill(holding, item, weight * stands_for, name, depth + 1)
             if len(holding.tensors) > before and length >= holding.longest:
                 holding.longest, holding.inner_name = length, name
-                holding.oldest, holding.capped = holding.tensors[before][0], objects.is_capped(value)
+                holding.oldest = holding.tensors[before][0]
+                holding.capped = objects.capacity(value, holding.owner.value) is not None
 
     def _note_code(self, value: Any) -> None:
         cls = type(value)

@@ -20,6 +20,7 @@ _RISE = 12e6  # bytes since the last look
 _SHORTEST_GAP = 8  # steps; it widens with the run
 _IN_WORKERS = 100e6
 _WORTH_A_COLLECTION = 200e6
+_PYPLOT = "matplotlib.pyplot"
 
 
 class HostMemoryProbe(Probe):
@@ -117,7 +118,7 @@ class HostMemoryProbe(Probe):
 def _figures() -> list[tuple[str, Any]]:
     """pyplot keeps every figure until it is closed."""
     helpers = sys.modules.get("matplotlib._pylab_helpers")
-    return [("matplotlib.pyplot", types.SimpleNamespace(figures=helpers.Gcf.figs))] if helpers else []
+    return [(_PYPLOT, types.SimpleNamespace(figures=helpers.Gcf.figs))] if helpers else []
 
 
 def _is_opaque(found: Container) -> bool:
@@ -128,5 +129,7 @@ def _store(found: Container, census: Containers) -> Store:
     holding = found.holding
     if (cached := store_of_cache(holding.owner.value)) is not None:
         return cached
+    if holding.owner.path == _PYPLOT:
+        return Store(always_adds=True)
     target = Target.of(replace(holding, inner_name=found.name), attached=False)
     return find_store(target, census.classes, census.functions)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import queue
 import types
 from collections import deque
 from contextlib import suppress
@@ -172,15 +173,15 @@ def sample(container: Any, groups: int = 4) -> tuple[int, list[tuple[Any, float]
     return length, found
 
 
-def is_capped(container: Any) -> bool:
-    return issubclass(type(container), deque) and vars(deque)["maxlen"].__get__(container) is not None
-
-
 def capacity(container: Any, owner: Any) -> int | None:
+    """The most items that it can come to hold, if it or its owner has a limit."""
     if type(owner) is LRU_CACHE:
         most, size = owner.cache_info()[2:]
         return None if most is None else most * length_of(container) // max(1, size)
-    return vars(deque)["maxlen"].__get__(container) if is_capped(container) else None
+    if derives(type(owner), queue.Queue):
+        most = dict(attributes(owner)).get("maxsize")
+        return most if type(most) is int and most > 0 else None
+    return vars(deque)["maxlen"].__get__(container) if issubclass(type(container), deque) else None
 
 
 def plain_path(path: str) -> str:

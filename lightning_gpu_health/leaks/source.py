@@ -7,20 +7,20 @@ import linecache
 import types
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable
 
 import torch
 
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.census import Holding
+from lightning_gpu_health.leaks.syntax import callee, go_on_holding, guarded, is_fresh, loop_bodies, picks_some, words
 from lightning_gpu_health.record.observed import Store
 from lightning_gpu_health.record.paths import STANDARD
 
 _ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault"}
 _PUSHES = {"heappush", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
-_EMPTIES = {"clear", "reset", "pop", "popleft", "popitem", "remove", "get_nowait", "detach_"}
+_EMPTIES = {"clear", "reset", "pop", "popleft", "popitem", "remove", "discard", "get_nowait", "detach_"}
 _PART_OF = {"setdefault", "get", "mul_", "add_", "values", "items", "parameters", "buffers", "state_dict"}
-_FRESH = {"zeros", "zeros_like", "ones", "empty", "tensor", "new_zeros", "list", "dict", "detach", "item"}
 _RUNS_ONCE = {"__init__", "setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_train_end"}
 _NEW_KEYS = {"global_step", "total_batch_idx", "len"}
 _BUILDS = {"tolist", "ListComp", "DictComp", "List", "Dict", "list", "dict", "load", "readlines", "to_dict", "sorted"}
@@ -80,7 +80,7 @@ def find_assignment(name: str, cls: type) -> Store:
         for definition in search.parse(code.co_filename).get(code.co_firstlineno, []) if name in code.co_names else ():
             for node in ast.walk(definition):
                 if isinstance(node, ast.Assign) and any(getattr(left, "attr", None) == name for left in node.targets):
-                    found.append((not _words(node.value) & _BUILDS, Store(code.co_filename, node.lineno)))
+                    found.append((not words(node.value) & _BUILDS, Store(code.co_filename, node.lineno)))
     return min(found, key=lambda pair: pair[0], default=(False, Store()))[1]
 
 
@@ -108,14 +108,6 @@ def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
     function = types.FunctionType(code, names, closure=tuple(types.CellType() for _ in code.co_freevars))
     vars(function)[_IS_LOOP] = True
     return function
-
-
-def _loops(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, (ast.For, ast.While)):
-            yield from child.body
-        elif not isinstance(child, (ast.FunctionDef, ast.ClassDef)):
-            yield from _loops(child)
 
 
 def _runs_once(name: str) -> bool:
@@ -159,29 +151,6 @@ def _names_in(code: types.CodeType) -> set[str]:
     return names
 
 
-def _words(*nodes: ast.AST) -> set[str]:
-    """The names, attributes and kinds of syntax in these expressions."""
-    parts = [part for node in nodes for part in ast.walk(node)]
-    return {getattr(part, "id", None) or getattr(part, "attr", None) or type(part).__name__ for part in parts}
-
-
-def _callee(call: Any) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-
-
-def _go_on_holding(tests: tuple[ast.expr, ...]) -> bool:
-    """Such as "every tenth step" or "from step 1,000 on". A flag may be cleared at any time."""
-    return all(_words(test) & {"Mod", "Gt", "GtE", "Is", "IsNot", "training"} for test in tests)
-
-
-def _guarded(node: ast.AST, tests: tuple[ast.expr, ...] = ()) -> Iterator[tuple[ast.AST, tuple[ast.expr, ...]]]:
-    """Every node in source order, with the conditions that it stands under."""
-    yield node, tests
-    inner = (*tests, node.test) if isinstance(node, (ast.If, ast.While)) else tests
-    for child in ast.iter_child_nodes(node):
-        yield from _guarded(child, inner)
-
-
 class _Search:
     def __init__(self, target: Target, called: set[str]) -> None:
         self.target = target
@@ -202,8 +171,8 @@ class _Search:
             0 if code.co_name == "<module>" else code.co_firstlineno, []
         ):
             reader = _Function(self, function, cls, aliases)
-            for part in _loops(definition) if reader.is_loop else [definition]:
-                for node, tests in _guarded(part):
+            for part in loop_bodies(definition) if reader.is_loop else [definition]:
+                for node, tests in guarded(part):
                     reader.see(node, tests)
 
     def calls_always(self, function: types.FunctionType) -> bool:
@@ -212,8 +181,8 @@ class _Search:
         definitions = (
             self.parse(code.co_filename).get(code.co_firstlineno, []) if self.storing & _names_in(code) else []
         )
-        calls = (pair for definition in definitions for pair in _guarded(definition) if isinstance(pair[0], ast.Call))
-        return all(_go_on_holding(tests) for call, tests in calls if _callee(call) in self.storing)
+        calls = (pair for definition in definitions for pair in guarded(definition) if isinstance(pair[0], ast.Call))
+        return all(go_on_holding(tests) for call, tests in calls if callee(call) in self.storing)
 
     def parse(self, filename: str) -> dict[int, list[ast.AST]]:
         if filename not in self._definitions:
@@ -236,6 +205,7 @@ class _Function:
         self.is_loop = _IS_LOOP in vars(function)  # its own variables can be holders
         shadowed = set() if self.is_loop else set(function.__code__.co_varnames)
         self.aliases = aliases | (target.names - shadowed if target.bare else set())
+        self.renamed: dict[str, set[str]] = {}  # the pushing functions that a local may stand for
         self.self_is_owner = cls is None or target.owner is None or cls in objects.ancestors(target.owner)
 
     def see(self, node: ast.AST, tests: tuple[ast.expr, ...]) -> None:
@@ -253,28 +223,29 @@ class _Function:
             zipped = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", "") == "zip"
             pairs = zip(getattr(node.target, "elts", ()), node.iter.args) if zipped else [(node.target, node.iter)]  # type: ignore[attr-defined]
             for variable, source in pairs:
-                self.aliases |= _words(variable) if self._is_holder(source) else set()
+                self.aliases |= words(variable) if self._is_holder(source) else set()
         elif isinstance(node, ast.Delete) and any(map(self._is_holder, node.targets)):
             self._release(tests)
 
     def _see_call(self, call: ast.Call, tests: tuple[ast.expr, ...]) -> None:
-        callee = call.func
-        method = callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
-        receiver = callee.value if isinstance(callee, ast.Attribute) else callee
+        method, receiver = callee(call), call.func.value if isinstance(call.func, ast.Attribute) else call.func
+        methods = self.renamed.get(method, set()) | {method}
         values = [*call.args, *(keyword.value for keyword in call.keywords)]
-        if self._is_metric(callee) or (self._is_metric(receiver) and method in ("update", "forward")):
+        if self._is_metric(call.func) or (self._is_metric(receiver) and method in ("update", "forward")):
             self._store(call, values, tests, indirect=True)
         elif method in ("log", "log_dict"):  # Lightning resets the metrics that it is given
             if any(self._is_metric(part) for value in values for part in (value, *getattr(value, "values", ()))):
                 self._release(tests)
-        elif method in _EMPTIES and (self._is_holder(receiver) or self._is_metric(receiver)):
+        elif (method in _EMPTIES or (method == "get" and not call.args)) and (
+            self._is_holder(receiver) or self._is_metric(receiver)
+        ):
             self._release(tests)
         elif method in ("zero_", "fill_", "requires_grad_"):  # they keep a graph, and add nothing to it
             return
         elif (method in _ADDS or (method.endswith("_") and method != "__init__")) and self._is_holder(receiver):
             self._store(call, values, tests)
-        elif method in _PUSHES and values and self._is_holder(values[0]):
-            self.search.bounded |= method != "heappush" and method.startswith("heap")
+        elif methods & _PUSHES and values and self._is_holder(values[0]):
+            self.search.bounded |= bool(methods & {"heappushpop", "heapreplace"})
             self._store(call, values[1:], tests)
         elif method == "heappop" and values and self._is_holder(values[0]):
             self._release(tests)
@@ -300,14 +271,16 @@ class _Function:
         if isinstance(left, ast.Name) and left.id in local and not is_own:  # it only binds a local
             if self._is_holder(value):
                 self.aliases.add(left.id)
+            self.renamed[left.id] = words(value) & _PUSHES
             return
         if not self._is_holder(left):
             return
-        words = _words(value)
         builds_on_itself = any(map(self._is_holder, ast.walk(value)))
-        if isinstance(value, ast.Subscript) and builds_on_itself and "Slice" in words:
+        if builds_on_itself and picks_some(value):
             self.search.bounded = True
-        elif _is_fresh(value) and (self.target.attached or not isinstance(left, ast.Subscript) or "List" in words):
+        elif is_fresh(value) and (
+            self.target.attached or not isinstance(left, ast.Subscript) or "List" in words(value)
+        ):
             self._release(tests)
         elif isinstance(left, ast.Subscript):
             self._store(left, [value], tests, key=None if builds_on_itself else left.slice)
@@ -327,14 +300,14 @@ class _Function:
         name = self.function.__name__
         if name == "__init__":
             return
-        conditions, key_words = _words(*tests), _words(key) if key else set()
+        conditions, key_words = words(*tests), words(key) if key else set()
         self.search.bounded |= self._checks_size(tests) or "Mod" in key_words
         self.search.released |= "batch_idx" in key_words and not key_words & (_NEW_KEYS | {"current_epoch"})
         may_stop = bool(conditions & {"Lt", "LtE"}) or {"Eq", "current_epoch"} <= conditions
         always_adds = not may_stop and (key is None or self.target.chain or bool(key_words & _NEW_KEYS))
         detaches = all(map(self._adds_no_graph, values))
         unlikely = (detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
-        is_certain = always_adds and _go_on_holding(tests)
+        is_certain = always_adds and go_on_holding(tests)
         if self.is_loop and self.target.bare:  # a function below the watch may return, and so free its variables
             is_certain &= "watch" in self.function.__code__.co_names
         self.search.storing |= {name} - _ADDS  # a call of "update" may be anything's
@@ -347,10 +320,10 @@ class _Function:
             return self._adds_no_graph(value.left) and self._adds_no_graph(value.right)
         if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and self._is_holder(value.func.value):
             return all(map(self._adds_no_graph, value.args))
-        return _is_fresh(value) or self._is_holder(value)
+        return is_fresh(value) or self._is_holder(value)
 
     def _release(self, tests: tuple[ast.expr, ...]) -> None:
-        conditions = _words(*tests)
+        conditions = words(*tests)
         first_use = bool(conditions & {"Is", "NotIn", "hasattr"}) and "Mod" not in conditions
         name = self.function.__name__
         is_hook = name.startswith(("on_", "__call__", "forward")) or name.endswith("_step") or self.cls is None
@@ -361,7 +334,9 @@ class _Function:
 
     def _checks_size(self, tests: tuple[ast.expr, ...]) -> bool:
         calls = [part for test in tests for part in ast.walk(test) if isinstance(part, ast.Call)]
-        return any(getattr(call.func, "id", "") == "len" and any(map(self._is_holder, call.args)) for call in calls)
+        sized = [part for call in calls if callee(call) == "len" for part in call.args]
+        sized += [getattr(call.func, "value", call) for call in calls if callee(call) in ("qsize", "full")]
+        return any(map(self._is_holder, sized))
 
     def _is_holder(self, node: ast.AST) -> bool:
         """The holder itself, or a part of it such as ``self.history["loss"]``."""
@@ -379,19 +354,3 @@ class _Function:
         if isinstance(node, ast.Subscript):
             return self._is_metric(node.value)
         return isinstance(node, ast.Attribute) and node.attr in self.target.metric_names
-
-
-def _is_fresh(value: ast.expr) -> bool:
-    """Whether an expression plainly has no graph: a constant, an empty container, or something detached."""
-    if isinstance(value, (ast.List, ast.Tuple)):
-        return all(map(_is_fresh, value.elts))
-    if isinstance(value, (ast.ListComp, ast.GeneratorExp)):
-        return _is_fresh(value.elt)
-    if isinstance(value, ast.Dict):
-        return all(map(_is_fresh, value.values))
-    if isinstance(value, ast.Call):
-        callee = value.func
-        if isinstance(callee, ast.Attribute):
-            return callee.attr in _FRESH or _is_fresh(callee.value)
-        return getattr(callee, "id", "") in ("list", "dict", "tuple") and all(map(_is_fresh, value.args))
-    return isinstance(value, ast.Constant)

@@ -15,7 +15,7 @@ from tests.support.training import Model, fit, loader, python, warned
 pytestmark = pytest.mark.smoke
 
 
-def test_none_of_the_users_code_is_run():
+def test_none_of_the_users_code_is_run(clock):
     calls = []
 
     def spy(name):

@@ -57,6 +57,15 @@ class InAList(Holds):
         self.kept.append({"picture": block()})  # cause
 
 
+class InAQueue(Holds):
+    container = queue.Queue
+
+    def keep(self):
+        if self.global_step < 3:
+            return
+        self.kept.put(block())  # cause
+
+
 class InAGlobal(Holds):
     def keep(self):
         KEPT.append(block())  # cause
@@ -73,7 +82,12 @@ class InACache(Holds):
 
 @pytest.mark.parametrize(
     ("kind", "holder"),
-    [(InAList, "model.kept"), (InAGlobal, f"{__name__}.KEPT"), (InACache, "InACache.lookup's cache")],
+    [
+        (InAList, "model.kept"),
+        (InAQueue, "model.kept.queue"),
+        (InAGlobal, f"{__name__}.KEPT"),
+        (InACache, "InACache.lookup's cache"),
+    ],
 )
 def test_what_is_kept_is_named(clock, kind, holder, capsys):
     (found,) = fit(kind(), loader(5000)).warnings
@@ -296,20 +310,60 @@ class TrimmedGlobal(Holds):
         del KEPT[:-70]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *(Popped, Evicted, Reservoir, Slots, Flushed, ByShape, TensorBank, TrimmedGlobal),
-        *(
-            pytest.param(kind, marks=pytest.mark.xfail(strict=True, reason="its cap is not seen"))
-            for kind in (Best, Queued)
-        ),
-    ],
-)
+class Drained(Holds):
+    container = queue.Queue
+
+    def keep(self):
+        self.kept.put(block())
+        if self.kept.qsize() > 70:
+            self.kept.get()
+
+
+class ReturnsWhenFull(Holds):
+    def keep(self):
+        if len(self.kept) >= 70:
+            return
+        self.kept.append(block())
+
+
+class ReturnsLater(Holds):
+    def keep(self):
+        if self.global_step >= 70:
+            return
+        self.kept.append(block())
+
+
+class Largest(Holds):
+    def keep(self):
+        self.kept.append((self.global_step, block()))
+        self.kept = heapq.nlargest(70, self.kept)
+
+
+class OutOfSight(Holds):
+    def keep(self):
+        vars(self)["ke" + "pt"].extend([block()] * (self.global_step < 70))
+
+
+CAPS = (Best, Queued, Drained, ReturnsWhenFull, ReturnsLater, Largest, OutOfSight)
+SLOW_CAPS = (Popped, Evicted, Reservoir, Slots, Flushed, ByShape, TensorBank, TrimmedGlobal)
+
+
+@pytest.mark.parametrize("kind", [*CAPS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_CAPS)])
 def test_more_memory_that_levels_off(clock, kind, capsys):
     report = fit(kind(), loader(400), max_epochs=20)
     assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
+
+
+class Unreadable(Holds):
+    def keep(self):
+        vars(self)["ke" + "pt"].append(block())
+
+
+def test_growth_whose_line_is_not_found_is_announced_once_the_limit_is_near(clock, monkeypatch, capsys):
+    monkeypatch.setattr(machine, "free_memory", lambda: 300.0 * MB)
+    (found,) = fit(Unreadable(), loader(5000)).warnings
+    assert (found.evidence["holder"], found.evidence["line"]) == ("model.kept", None)
+    assert capsys.readouterr().out.count("so far (step") == 1
 
 
 def test_looking_at_ten_million_objects_touches_few_of_them():
