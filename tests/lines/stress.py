@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 stack_of = runpy.run_path(str(Path(__file__).parents[2] / "lightning_gpu_health/measure/lines/stack.py"))["stack_of"]
-running = True
+running, has_yielded = True, False
 
 
 class Cycle:
@@ -16,8 +16,16 @@ class Cycle:
         self.me = self
 
     def __del__(self):
-        if id(self) % 4096 < 256:  # now and then, let another thread run in the middle of a collection
+        """Lets another thread run in the middle of a collection; only once, or garbage would outgrow the collector."""
+        global has_yielded
+        if not has_yielded:
+            has_yielded = True
             time.sleep(0)
+
+
+def on_collection(moment, info):
+    global has_yielded
+    has_yielded = False
 
 
 def generate(depth):
@@ -35,7 +43,8 @@ def work():
         recurse(3)
 
 
-gc.set_threshold(20, 10, 1000)
+gc.callbacks.append(on_collection)
+gc.set_threshold(20, 10, 10)
 sys.setswitchinterval(1e-5)
 threads = [threading.Thread(target=work) for _ in range(2)]
 for thread in threads:
