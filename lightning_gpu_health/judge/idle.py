@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Iterator, Sequence
 
-from lightning_gpu_health.judge import thresholds
+from lightning_gpu_health.judge import thresholds, untraced
 from lightning_gpu_health.judge.costs import Cost, Evidence
 from lightning_gpu_health.judge.lines import Blame
 from lightning_gpu_health.judge.rule import driver, probe, rule
@@ -17,7 +17,7 @@ from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy, unexplained_busy, working_share
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.observed import StepTrace
-from lightning_gpu_health.record.places import Site, ranked
+from lightning_gpu_health.record.places import Place, Site, ranked
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.record.window import Window, merge, split
 
@@ -51,32 +51,40 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
         cost, summary = Cost(traced * (whole.wall - pauses), whole.wall, whole.steps, traced), "by traced steps"
     if cost is None or cost.seconds < thresholds.SMALLEST_COST * whole.steps:
         return
-    summary = f"{cost.per_step()} ({summary})"
     idle = _with_their_backward(idle)
-    exposed = Blame(ranked(idle) if sum(idle.values()) >= cost.seconds / 3 else ())
-    cause = _cause(idle, waits) if exposed.places else "unknown"
-    blame, fix = exposed, _FIXES[cause]
-    if cause == "sync":
-        syncs, first = ranked(waits), exposed.places[0]
-        blame = Blame(syncs)
-        work = f"{first.function} (line {first.line})" if first.file else first.call
-        summary += (
-            f"; {'this line waits' if blame.leader else 'several lines wait'} for the GPU, which then waits for {work}"
-        )
-        fix = _FIXES["bar"] if syncs[0].call == "the progress bar" else fix
-    elif cause != "unknown":
-        summary += "; the host " + ("launches many small kernels" if cause == "launches" else "works") + blame.remark()
-        leader = blame.leader
-        if cause == "launches" and leader:
-            is_loop = any(leader.key in trace.loops for trace in evidence.record.traces)
-            fix = _FIXES["optimizer" if leader.call == "the optimizer" else "loop" if is_loop else cause]
+    if sum(idle.values()) >= cost.seconds / 3:
+        cause, exposed = _cause(idle, waits), ranked(idle)
+        blame = Blame(ranked(waits) if cause == "sync" else exposed)
+        in_validation = sum(time for site, time in idle.items() if site.phase == "validation") > cost.seconds / 2
+        phase = "validation" if in_validation else "step"
+    else:
+        (cause, blame, phase), exposed = untraced.explain(evidence, cost.seconds, (reading or 0) * whole.wall), []
     found = blame.evidence()
     if cause == "sync":
-        found["places"] = [*found["places"][:1], *exposed.evidence()["places"][:4]]
-    in_validation = sum(seconds for site, seconds in idle.items() if site.phase == "validation") > cost.seconds / 2
-    message = f"the GPU is idle inside the {'validation ' if in_validation else ''}step"
-    phase = "validation" if in_validation else "step"
+        found["places"] = [*found["places"][:1], *Blame(exposed).evidence()["places"][:4]]
+    summary, fix = f"{cost.per_step()} ({summary}){_remark(cause, blame, exposed)}", _fix(cause, blame, evidence)
+    message = f"the GPU is idle inside the {'validation ' if phase == 'validation' else ''}step"
     yield cost.finding("idle_in_step", phase, message, summary, fix, cause=cause, driver_busy_fraction=reading, **found)
+
+
+def _remark(cause: str, blame: Blame, exposed: Sequence[Place]) -> str:
+    if cause == "sync":
+        work = next((f"{one.function} (line {one.line})" if one.file else one.call for one in exposed), "the host")
+        return (
+            f"; {'this line waits' if blame.leader else 'several lines wait'} for the GPU, which then waits for {work}"
+        )
+    doing = {"launches": "; the host launches many small kernels", "host_work": "; the host works"}
+    return doing.get(cause, "") + blame.remark()
+
+
+def _fix(cause: str, blame: Blame, evidence: Evidence) -> str:
+    leader = blame.leader
+    if cause == "sync" and blame.places[0].call == "the progress bar":
+        return _FIXES["bar"]
+    if cause == "launches" and leader and leader.call == "the optimizer":
+        return _FIXES["optimizer"]
+    is_loop = cause == "launches" and leader and any(leader.key in trace.loops for trace in evidence.record.traces)
+    return _FIXES["loop" if is_loop else cause]
 
 
 def _with_their_backward(idle: dict[Site, float]) -> dict[Site, float]:

@@ -22,7 +22,6 @@ class Sampler:
     """`chores` runs on every tick too."""
 
     def __init__(self, chores: Callable[[], object]) -> None:
-        self.latest = Window()  # the newest sample of each probe
         self._chores = chores
         self._jobs: dict[Pace, Callable[[float], None]] = {}
         self._newest: dict[Sample, Window] = {}
@@ -32,6 +31,11 @@ class Sampler:
         self._covered = 0.0  # seconds for which they have been given out
         self._ticker = Ticker("gpu-health sampler", self._pause, self._tick, partial(self._sample, everything=True))
         self.start, self.stop = self._ticker.start, partial(self._ticker.stop, _PATIENCE)
+
+    @property
+    def latest(self) -> Window:
+        """The newest sample of each probe."""
+        return merge(list(self._newest.values()))
 
     def add(self, pace: Pace, sample: Sample) -> None:
         self._jobs[pace] = partial(self._keep, sample)
@@ -62,7 +66,6 @@ class Sampler:
 
     def _keep(self, sample: Sample, elapsed: float) -> None:
         window = self._newest[sample] = sample(elapsed) or Window()
-        self.latest = merge(self._newest.values())
         with self._lock:
             if not window.weight(keys.DRIVER_BUSY):
                 self._gathered.absorb(window)

@@ -1,5 +1,6 @@
 """What leaves the GPU idle inside the step. On the stand-in, each lost fraction is also held against the truth."""
 
+import sys
 import time
 import warnings
 
@@ -16,6 +17,7 @@ from tests.support.training import AfterStep, Model, Recorder, compute, finding,
 
 pytestmark = [real_time, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
+LARGE = torch.empty(2**20)
 SYNCS = {
     "item": lambda t: t.sum().item(),
     "if": lambda t: bool(t.sum() > 0),
@@ -24,6 +26,10 @@ SYNCS = {
     "a list as index": lambda t: t[[0, 1]],
     "torch.tensor": lambda t: torch.tensor([1.0], device="cuda"),
     "synchronize": lambda t: torch.cuda.synchronize(),
+    "an f-string": lambda t: f"{t.sum():.2f}",
+    "a blocking copy": lambda t: torch.ones(4).pin_memory().cuda(),
+    "a large pageable copy": lambda t: LARGE.cuda(non_blocking=True),
+    "event": lambda t: torch.cuda.current_stream().record_event().synchronize(),
     "stream": lambda t: torch.cuda.current_stream().synchronize(),
     "empty_cache": lambda t: (torch.empty(2**25, device="cuda"), None)[1] or torch.cuda.empty_cache(),
 }
@@ -70,6 +76,54 @@ def test_a_sync_that_exposes_host_work(kind, monkeypatch):
     found = finding(run(Plants(plant)), "idle_in_step")
     assert (found.evidence["cause"], named(found)) == ("sync", (__file__, SYNCS[kind].__code__.co_firstlineno))
     assert (found.evidence["places"][1]["file"], found.evidence["places"][1]["line"]) == marked(plant)
+
+
+def test_a_sync_in_a_gradient_hook():
+    def hook(gradient):
+        gradient.sum().item()  # cause
+        time.sleep(0.02)
+
+    model = Plants(lambda batch: kernel(0.03))
+    model.net[0].weight.register_hook(hook)
+    found = finding(run(model), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("sync", marked(hook))
+
+
+def waits_behind_hidden_work(batch):
+    kernel(0.04)
+    time.sleep(0.02)
+    batch.sum().item()  # cause
+    time.sleep(0.015)
+
+
+def outlasts_the_kernels(batch):
+    kernel(0.015)
+    time.sleep(0.01)
+    time.sleep(0.035)  # cause
+
+
+@pytest.mark.parametrize(("plant", "cause"), [(waits_behind_hidden_work, "sync"), (outlasts_the_kernels, "host_work")])
+def test_samples_answer_where_no_step_can_be_traced(plant, cause):
+    before = sys.gettrace()
+    sys.settrace(lambda *args: None)  # as a debugger's
+    try:
+        found = finding(run(Plants(plant)), "idle_in_step")
+    finally:
+        sys.settrace(before)
+    assert (found.evidence["cause"], named(found)) == (cause, marked(plant))
+    assert cause != "sync" or len(found.evidence["places"]) == 1  # the hidden work is not listed
+
+
+@pytest.mark.parametrize("shapes", [1, 30])
+def test_cudnn_benchmark_with_shapes_that_keep_changing(shapes, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model = Model()
+    model.convolution = torch.nn.Conv1d(1, 1, 1)  # never called: the stand-in has no cuDNN
+    batches = torch.utils.data.DataLoader([torch.ones(1 + step % shapes, 8) for step in range(30)], batch_size=None)
+    notes = [one for one in fit_on_gpu(model, batches).findings if one.code == "recompiles"]
+    assert [(one.evidence["reason"], one.evidence["count"]) for one in notes] == [("cudnn.benchmark", 20)] * (
+        shapes > 1
+    )
 
 
 @pytest.mark.usefixtures("has_driver")

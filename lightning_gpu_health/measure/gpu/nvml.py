@@ -16,7 +16,8 @@ from lightning_gpu_health.record.window import Window
 _HELD_DOWN = 0x8 | 0x20 | 0x40 | 0x80
 _REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 _MEMORY_V2 = getattr(pynvml, "nvmlMemory_v2", 0)
-_PROCESS_LIST_STRIDE = 64  # samples
+_DETAILS_GAP = 0.5  # seconds
+_PROCESS_LIST_STRIDE = 16  # readings of the details
 # How a call that this driver or this binding lacks shows. A mismatch of the two is no NVMLError.
 _MISSING = (
     pynvml.NVMLError_NotSupported,
@@ -34,7 +35,8 @@ class Nvml(Driver):
     def __init__(self, uuid: str | None) -> None:
         """`uuid` is CUDA's, without a prefix. NVML's index need not match CUDA's, so that is never used."""
         self._unsupported: set[tuple[object, ...]] = set()
-        self._samples = 0
+        self._held: dict[keys.Key, float | None] = {}
+        self._readings, self._held_for = 0, 0.0
         try:
             with ExitStack() as on_error:
                 pynvml.nvmlInit()
@@ -48,22 +50,29 @@ class Nvml(Driver):
 
     def sample(self, elapsed: float) -> Window:
         busy = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
-        window = busy_sample(busy, elapsed)
-        # The first version of this call counts what the driver has reserved for itself as used.
-        memory = self._optional("nvmlDeviceGetMemoryInfo", _MEMORY_V2) or self._optional("nvmlDeviceGetMemoryInfo")
-        window.add(keys.GPU_MEMORY_MB, memory and memory.used / 1e6)
-        milliwatts = self._optional("nvmlDeviceGetPowerUsage")
-        window.add(keys.GPU_POWER_W, milliwatts and milliwatts / 1000, elapsed)
-        self._read_clock(window, busy, elapsed)
-        if self._samples % _PROCESS_LIST_STRIDE == 0:
-            processes = self._optional("nvmlDeviceGetComputeRunningProcesses")
-            window.add(keys.GPU_PROCESSES, len(processes) if processes else None)
-        self._samples += 1
+        window, self._held_for = busy_sample(busy, elapsed), self._held_for + elapsed
+        if not self._held or self._held_for >= _DETAILS_GAP:
+            self._read_details(window, busy, self._held_for)
+            self._held_for = 0.0
+        for key, value in self._held.items():
+            window.add(key, value, elapsed)
         return window
 
-    def _read_clock(self, window: Window, busy: float, elapsed: float) -> None:
+    def _read_details(self, window: Window, busy: float, elapsed: float) -> None:
+        """They take five calls and change slowly, so each reading is held for a few samples."""
+        # The first version of this call counts what the driver has reserved for itself as used.
+        memory = self._optional("nvmlDeviceGetMemoryInfo", _MEMORY_V2) or self._optional("nvmlDeviceGetMemoryInfo")
+        milliwatts = self._optional("nvmlDeviceGetPowerUsage")
         clock = self._optional("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
-        window.add(keys.GPU_CLOCK_MHZ, clock, elapsed)
+        self._held = {
+            keys.GPU_MEMORY_MB: memory and memory.used / 1e6,
+            keys.GPU_POWER_W: milliwatts and milliwatts / 1000,
+            keys.GPU_CLOCK_MHZ: clock,
+        }
+        if self._readings % _PROCESS_LIST_STRIDE == 0:
+            processes = self._optional("nvmlDeviceGetComputeRunningProcesses")
+            window.add(keys.GPU_PROCESSES, len(processes) if processes else None)
+        self._readings += 1
         reasons = next((found for found in map(self._optional, _REASONS) if found is not None), None)
         if reasons is None:
             return

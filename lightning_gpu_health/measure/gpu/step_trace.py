@@ -21,7 +21,7 @@ from lightning_gpu_health.record.places import Profile, Site
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from lightning_gpu_health.record.window import Window
 
-_EARLY_TRACES, _SHORTEST_GAP, _LONGEST_GAP = 8, 4, 300  # the gaps are in batches
+_EARLY_TRACES, _SHORTEST_GAP, _LONGEST_GAP = 8, 4, 1000  # the gaps are in batches
 _KEPT = 24  # traces of each kind
 _CAUGHT_UP = 0.00015  # seconds; a device that is this close behind the host has nothing queued
 _BRIEF_WAIT = 0.0005  # is the round trip to an idle device
