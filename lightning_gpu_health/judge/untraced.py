@@ -10,7 +10,10 @@ from lightning_gpu_health.judge.lines import Blame, shares_of
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.places import COLLECTIVE, COLLECTOR, Place
 
-_WAITS = re.compile(r"""\.(item|cpu|tolist|nonzero|synchronize)\(|\.to\(["']cpu""")
+_WAITS = re.compile(
+    r"""\.(item|cpu|tolist|nonzero|synchronize)\(|\.to\(["']cpu|\bfloat\(\w+\)"""
+    r"|^(if|elif|assert)\b(?!.*\bin\b)|torch\.(as_)?tensor\(.*device"
+)
 _ON_THE_HOST = re.compile(r"\b(np|numpy|cv2|time|json|pickle)\.")
 
 
@@ -29,7 +32,8 @@ def explain(evidence: Evidence, idle: float, busy: float) -> tuple[str, Blame, s
         if sum(seconds for _, seconds in exposed) >= idle / 3:
             first = exposed[0][0]
             is_on_host = not _may_be_torch(first) or _ON_THE_HOST.search(text[first])
-            return "host_work" if is_on_host else "unknown", Blame(shares_of(exposed), samples), phase
+            cause = "host_work" if is_on_host else "sync" if first in dict(waits) else "unknown"
+            return cause, Blame(shares_of(exposed), samples), phase
     return "unknown", Blame(), "step"
 
 

@@ -149,6 +149,16 @@ def test_a_loop_of_tiny_kernels(has_driver):
     assert found.fix.startswith("replace the loop")
 
 
+def test_a_loop_that_reads_from_the_device_in_each_round():
+    def plant(batch):
+        for _ in range(400):
+            norm = batch.norm(2)
+            norm.item()  # cause
+
+    found = finding(run(Plants(plant), 120), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("sync", marked(plant))
+
+
 def test_a_loop_that_begins_behind_queued_work_answers_for_its_backward_too():
     class Masks(Model):
         def loss(self, batch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import Counter, defaultdict
-from statistics import median
+from statistics import median, mode
 from typing import Any
 
 import torch
@@ -92,9 +92,8 @@ class StepTraceProbe(Probe):
         if tracer.is_whole and (torch.cuda.is_current_stream_capturing() or not events[-1].query()):
             return
         self._tracer, record = None, self.context.record
-        if tracer.is_whole and (trace := _analyse(tracer, self._traced_kind, record.steps, record.profile)).busy + len(
-            trace.idle
-        ):
+        trace = _analyse(tracer, self._traced_kind, record.steps, record.profile) if tracer.is_whole else None
+        if trace and (trace.busy or trace.idle):
             others = [one for one in record.traces if one.kind != trace.kind]
             record.traces = [*others, *[one for one in record.traces if one.kind == trace.kind][1 - _KEPT :], trace]
 
@@ -104,12 +103,16 @@ def _analyse(tracer: Tracer, kind: str, step: int, profile: Profile) -> StepTrac
     idle: defaultdict[Site, float] = defaultdict(float)
     waits: defaultdict[Site, float] = defaultdict(float)
     in_loops: defaultdict[Site, float] = defaultdict(float)
+    reader = _reader_in_a_loop(tracer)
     for mark, following, began, ended in zip(marks, marks[1:], reached, reached[1:]):
         seconds = following.time - mark.time
         if began is None or ended is None or ended - following.time > _CAUGHT_UP:
             continue
         copies = "non_blocking" in profile.text(*mark.name[:2])  # from pageable memory it waits, with no warning
-        if (mark.waits or (copies and not mark.is_idle)) and (seconds > _BRIEF_WAIT or not mark.is_idle):
+        if reader and mark.in_loop and mark.waits:  # the device idles, and these round trips are why
+            waits[reader] += seconds
+            in_loops[_idle_site(mark, tracer)] += seconds * (mark.is_idle and mark.category in _WORKING)
+        elif (mark.waits or (copies and not mark.is_idle)) and (seconds > _BRIEF_WAIT or not mark.is_idle):
             waits[_waiting_site(mark, tracer, profile)] += seconds
         elif mark.category in _WORKING:
             site = _idle_site(mark, tracer, has_launched=mark.is_idle and not following.is_idle)
@@ -119,6 +122,21 @@ def _analyse(tracer: Tracer, kind: str, step: int, profile: Profile) -> StepTrac
     span = sum(end - start for (mark, start), (_, end) in zip(known, known[1:]) if mark.category in _WORKING)
     loops = frozenset(f"{file}:{line}" for (file, line), hits in tracer.hits.items() if hits > LOOP_HITS)
     return StepTrace(kind, step, max(0.0, span - sum(idle.values())), dict(idle), dict(waits), loops)
+
+
+def _reader_in_a_loop(tracer: Tracer) -> Site | None:
+    """The line that reads from the device in each round of a long loop, if its first rounds had little to wait for."""
+    first = [
+        (site_of(mark), following.time - mark.time)
+        for mark, following in zip(tracer.marks, tracer.marks[1:])
+        if mark.waits and not mark.in_loop and _is_repeated(mark, tracer)
+    ]
+    is_brief = first and median(seconds for _, seconds in first) <= _BRIEF_WAIT
+    return mode(site for site, _ in first) if is_brief else None
+
+
+def _is_repeated(mark: Mark, tracer: Tracer) -> bool:
+    return tracer.hits[mark.name[0] or "", mark.name[1] or 0] > LOOP_HITS
 
 
 def _device_times(marks: list[Mark]) -> list[float | None]:
@@ -155,7 +173,7 @@ def _share_out(in_loops: dict[Site, float], idle: defaultdict[Site, float], trac
     """The rest of a loop goes to its lines, by what each usually took in the first rounds."""
     rounds: defaultdict[Site, list[float]] = defaultdict(list)
     for mark, following in zip(tracer.marks, tracer.marks[1:]):
-        if not mark.in_loop and tracer.hits[mark.name[0] or "", mark.name[1] or 0] > LOOP_HITS:
+        if not mark.in_loop and _is_repeated(mark, tracer):
             rounds[_idle_site(mark, tracer)].append(following.time - mark.time)
     usual = {site: median(times) * len(times) for site, times in rounds.items() if len(times) > 1}
     for site, seconds in in_loops.items():
