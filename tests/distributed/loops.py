@@ -70,20 +70,16 @@ class Evaluates(Model):
 if __name__ == "__main__":
     if sys.argv[1] == "plain":
         Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(plain)
-    elif sys.argv[1] == "predict":
+    elif (stage := sys.argv[1]) in ("predict", "validate", "test"):
         health = GpuHealth()
+        kind, settings = (
+            (Predicts, {"return_predictions": False}) if stage == "predict" else (Evaluates, {"verbose": False})
+        )
         for name, callbacks in (("bare", []), ("watched", [health])):
-            model = Predicts()
+            model = kind()
             model.name = name
-            trainer(*callbacks, devices=2, strategy="ddp_fork").predict(model, loader(20), return_predictions=False)
-        print(len(health.reports["predict"].ranks))
-    elif sys.argv[1] in ("validate", "test"):
-        health = GpuHealth()
-        for name, callbacks in (("bare", []), ("watched", [health])):
-            model = Evaluates()
-            model.name = name
-            getattr(trainer(*callbacks, devices=2, strategy="ddp_fork"), sys.argv[1])(model, loader(20), verbose=False)
-        print(len(health.reports[sys.argv[1]].ranks))
+            getattr(trainer(*callbacks, devices=2, strategy="ddp_fork"), stage)(model, loader(20), **settings)
+        print(len(health.reports[stage].ranks))
     else:
         sizes = (2, 1) if sys.argv[1] == "sharded" else (1, 2)
         strategy = pl.strategies.ModelParallelStrategy(*sizes)

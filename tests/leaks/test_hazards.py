@@ -68,7 +68,7 @@ def test_nothing_is_kept_alive():
     assert report.timeline.windows[-1].peaks["retained_graphs"] <= 10
 
 
-def test_odd_tensors_and_cycles():
+def test_odd_tensors_and_cycles(clock):
     model = Model()
     loop = [torch.ones(2).to_sparse(), torch.empty(2, device="meta"), {}]
     loop[2].update(loop=loop, model=model)
