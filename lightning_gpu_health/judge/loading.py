@@ -107,6 +107,8 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     elif loading.in_process and loading.cause != "pin_memory":
         doing = "the workers keep up, and the time goes to taking their batches"
     blame = evidence.blame("data_wait", "".__eq__, since=evidence.onset or 0)
+    if loading.in_process and loading.cause != "pin_memory" and blame.leader and blame.leader.file:
+        doing = "the workers keep up, and the time goes to code in the training process, such as the sampler"
     if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
     if _only_collates(blame) and _is_usual(cost) and cost.share < thresholds.LIVE_SHARE:

@@ -11,7 +11,7 @@ from lightning_gpu_health.judge.leaks import graph_leak, tensor_growth
 from lightning_gpu_health.judge.rule import probe, rule
 from lightning_gpu_health.record import keys, units
 from lightning_gpu_health.record.finding import Finding
-from lightning_gpu_health.record.observed import Pile, Record
+from lightning_gpu_health.record.observed import Pile, Record, Store
 from lightning_gpu_health.record.trend import Trend, main_memory, rise, trend
 
 _FIXES = {
@@ -20,7 +20,8 @@ _FIXES = {
     "figures": "call plt.close(figure) once each figure is saved or logged",
     "cycles": "break the reference cycle among the objects that each step makes, or call gc.collect() now and then",
     "copy_on_write": "store it in one NumPy array, tensor or Arrow table, which workers can read without copying",
-    "unknown": "find what each step leaves behind, with tracemalloc, or with memray for an extension's memory",
+    "unknown": "see whether gc.collect() frees it, as it does reference cycles; else find what each step leaves "
+    "behind, with tracemalloc, or with memray for an extension's memory",
 }
 
 
@@ -29,7 +30,10 @@ def host_memory_growth(evidence: Evidence) -> Iterator[Finding]:
     """It tells the evidence if workers would add to the growth, so it runs before the rules about loading."""
     for found in (_in_main(evidence), _in_workers(evidence)):
         if found is not None:
-            evidence.loading_grows |= found.is_warning and str(found.evidence["holder"]).startswith("dataset")
+            holder, is_serious = str(found.evidence["holder"]), found.is_warning or found.evidence.get("would_run_out")
+            is_cache = holder.endswith("'s cache") and evidence.environment.loader.cache
+            in_loading = holder.startswith("dataset") or is_cache or found.evidence["process"] == "workers"
+            evidence.loading_grows |= bool(is_serious and in_loading)
             yield found
 
 
@@ -64,8 +68,9 @@ def _kept(process: str, pile: Pile | None, growing: Trend, record: Record) -> Fi
     steps_left = None if left is None else left / growing.rate
     # Without a holder, early growth may be an allocator's warm-up.
     is_sure = pile is not None or growing.grown >= min(thresholds.WASTED_BYTES, (left or 0) / 3)
-    is_fatal = bool(record.crash and record.crash.resource == "host_memory")
-    is_fatal |= is_sure and steps_left is not None and steps_left <= ahead
+    has_crashed = bool(record.crash and record.crash.resource == "host_memory")
+    is_fatal = has_crashed or (is_sure and steps_left is not None and steps_left <= ahead)
+    warns = is_fatal and (record.status != "running" or (steps_left or 0) <= _sure_steps(record, pile, growing))
     if not is_fatal and (growing.grown < thresholds.WASTED_BYTES or not ahead):
         return None
     summary = f"{units.size(growing.grown)} so far, growing by {units.size(growing.rate)} a step"
@@ -74,7 +79,8 @@ def _kept(process: str, pile: Pile | None, growing: Trend, record: Record) -> Fi
     )
     where = "" if process == "main" else " in the loader's workers"
     message = f"{pile.holder} keeps growing{where}" if pile else f"host memory keeps growing{where}"
-    found = _growth(process, "kept" if pile else "unknown", pile, growing, is_fatal, summary, message)
+    found = _growth(process, "kept" if pile else "unknown", pile, growing, warns, summary, message)
+    found.evidence["would_run_out"] = is_fatal
     found.evidence["steps_until_out_of_memory"] = None if steps_left is None else int(steps_left)
     return found
 
@@ -90,12 +96,21 @@ def _steps_ahead(record: Record, pile: Pile | None, restarts: bool = False) -> f
     is_cache = pile and pile.in_data_set and not pile.store.always_adds
     if record.epoch_steps and (restarts or is_cache or (pile and pile.store.released)):
         return in_epoch
-    # Code that may stop of itself, or that we could not read, is trusted only for the near future.
-    if pile and not pile.store.always_adds and (pile.store.line or record.status == "running"):
-        return min(3 * record.steps, (record.planned_steps or math.inf) - record.steps)
+    if pile and pile.store.line and not pile.store.always_adds:  # it may stop of itself, so only the near future counts
+        return min(thresholds.NEAR_FUTURE * record.steps, (record.planned_steps or math.inf) - record.steps)
     if record.planned_steps is None:  # it may go on for as long again, and then some
         return max(in_epoch, 10 * record.steps * (record.status == "running"))
     return max(in_epoch, record.planned_steps - record.steps)
+
+
+def _sure_steps(record: Record, pile: Pile | None, growing: Trend) -> float:
+    """For how long it is all but sure to go on growing. A warning during the run cannot be taken back."""
+    store, epoch = pile.store if pile else Store(), record.epoch_steps or math.inf
+    if growing.grown / growing.rate >= thresholds.OUTLIVED_EPOCHS * epoch:
+        return math.inf
+    if store.lasts_an_epoch and store.is_certain:
+        return math.inf
+    return max(thresholds.NEAR_FUTURE * record.steps, epoch - record.steps if store.lasts_an_epoch else 0)
 
 
 def _growth(

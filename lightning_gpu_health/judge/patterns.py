@@ -20,6 +20,11 @@ class Pattern(NamedTuple):
 
 PATTERNS = (
     Pattern(
+        r"^pandas\.(\w+\.)?(__eq__|isin|query)$",
+        r"$^",
+        "do not search the table for each sample: group or index it once, in __init__ (groupby(), set_index())",
+    ),
+    Pattern(
         r"^pandas\.(?!read_)",
         r"\.(iloc|loc|iat|at)\[",
         "take the columns out as arrays once, in __init__ (to_numpy()), and index those",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import types
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Iterable
 
@@ -45,6 +45,14 @@ class Holding:
     longest: int = 0
     capped: bool = False
     budget: int = _ITEMS_PER_HOLDER
+    entries: dict[str, list[tuple[Tensor, float]]] = field(default_factory=dict)  # of a dict: the tensors by key
+
+    def keys(self, attached: bool) -> frozenset[str]:
+        """Those of a dict's keys that hold graphs, or else a good part of its bytes."""
+        if attached:
+            return frozenset(key for key, found in self.entries.items() if any(graphs.is_attached(t) for t, _ in found))
+        sizes = {key: sum(replace(self, tensors=found).sizes()) for key, found in self.entries.items()}
+        return frozenset(key for key, size in sizes.items() if size and size >= max(sizes.values()) / 4)
 
     def attached(self) -> list[tuple[Tensor, float]]:
         return [(tensor, weight) for tensor, weight in self.tensors if graphs.is_attached(tensor)]
@@ -71,6 +79,7 @@ class Census:
         self._deadline = 0.0
         owners = [Owner(value, path) for path, value in roots if objects.kind_of(type(value)) == "object"]
         self._walk(owners)
+        self.classes_of_roots = self.classes
         in_this_run = list(self.functions)
         self._walk(self._namespaces())
         self.functions = in_this_run
@@ -116,7 +125,7 @@ class Census:
         is_namespace = issubclass(cls, (type, types.ModuleType))
         inner, numbered = [], []
         for name, value in items:
-            kind = _kind(value)
+            kind = self._kind(value)
             if kind == "nothing" or type(name) is not str or (is_namespace and _is_definition(name, value)):
                 continue
             if kind == "tensor" and name[-1:].isdigit():
@@ -135,7 +144,7 @@ class Census:
         return inner
 
     def _fill(self, holding: Holding, value: Any, weight: float, name: str | None, depth: int) -> None:
-        kind = _kind(value)
+        kind = self._kind(value)
         holding.budget -= 1
         if kind == "tensor":
             holding.tensors.append((value, weight))
@@ -148,12 +157,21 @@ class Census:
         else:
             length, items = objects.sample(value, groups=4 if depth else 16)
             before = len(holding.tensors)
+            keys = {} if depth else objects.keys_by_id(value)
             for item, stands_for in items:
+                start = len(holding.tensors)
                 self._fill(holding, item, weight * stands_for, name, depth + 1)
+                if id(item) in keys:
+                    holding.entries[keys[id(item)]] = holding.tensors[start:]
             if len(holding.tensors) > before and length >= holding.longest:
                 holding.longest, holding.inner_name = length, name
                 holding.oldest = holding.tensors[before][0]
                 holding.capped = objects.capacity(value, holding.owner.value) is not None
+
+    def _kind(self, value: Any) -> objects.Kind:
+        """A parameter counts only if it has a graph, as a frozen one gets from an update in place."""
+        is_attached_parameter = type(value) is nn.Parameter and graphs.is_attached(value)
+        return "tensor" if is_attached_parameter else objects.kind_of(type(value))
 
     def _note_code(self, value: Any) -> None:
         cls = type(value)
@@ -172,12 +190,6 @@ class Census:
         in_time = thread_time() < self._deadline
         self.complete &= in_time
         return in_time
-
-
-def _kind(value: Any) -> objects.Kind:
-    """A parameter counts only if it has a graph, as a frozen one gets from an update in place."""
-    is_attached_parameter = type(value) is nn.Parameter and graphs.is_attached(value)
-    return "tensor" if is_attached_parameter else objects.kind_of(type(value))
 
 
 def _module_items(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -13,44 +14,66 @@ import torch
 from lightning_gpu_health.leaks import graphs, objects
 from lightning_gpu_health.leaks.census import Census, Holding
 
-_SMALL = 16
+_SMALL, _SHORT_DICT = 16, 200  # items
+_LARGE = 10**6  # bytes
 _ITEMS, _DEEPEST = 4, 4
 _SIZED = (str, bytes, bytearray, int, float, list, tuple, dict, set)
 
 
 @dataclass(frozen=True)
 class Container:
+    """Or a buffer, such as an array, whose length is in bytes."""
+
     holding: Holding
     name: str | None  # the attribute that it is under
     value: Any
     length: int
+    stands_for: float  # how many containers, where only some of a holder's were looked at
 
     def last_items(self) -> list[Any]:
-        return _last_items(self.value)
+        return [] if _buffer_bytes(self.value) else _last_items(self.value)
 
     def bytes_per_item(self, with_buffers: bool = True) -> float:
+        if _buffer_bytes(self.value):
+            return float(with_buffers)
         items = self.last_items()
-        return sum(weigh(item, with_buffers) for item in items) / max(1, len(items))
+        return self.stands_for * sum(weigh(item, with_buffers) for item in items) / max(1, len(items))
 
 
 class Containers(Census):
-    """For each attribute, the longest container in it. Only small containers are looked into."""
+    """For each attribute, the containers in it, the outermost first. Only short containers are looked into."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
-        self.found: dict[str, Container] = {}
+        self.found: dict[str, list[Container]] = {}
         super().__init__(roots)
 
+    def _kind(self, value: Any) -> objects.Kind:
+        return "container" if _buffer_bytes(value) else objects.kind_of(type(value))
+
     def _fill(self, holding: Holding, value: Any, weight: float, name: str | None, depth: int) -> None:
-        kind = objects.kind_of(type(value))
+        kind = self._kind(value)
         if kind == "object" and depth <= 2:
             for inner_name, inner in objects.attributes(value):
                 self._fill(holding, inner, weight, inner_name, depth + 1)
         elif kind == "container" and (not depth or self._is_new(value)):
-            length, longest = objects.length_of(value), self.found.get(holding.path)
-            if longest is None or length > longest.length:
-                self.found[holding.path] = Container(holding, name, value, length)
-            for item, _ in objects.sample(value)[1] if length <= _SMALL and depth < 2 else ():
-                self._fill(holding, item, weight, name, depth + 1)
+            size = _buffer_bytes(value)
+            length = size or objects.length_of(value)
+            self.found.setdefault(holding.path, []).append(Container(holding, name, value, length, weight))
+            is_short = length <= (_SHORT_DICT if not depth and issubclass(type(value), dict) else _SMALL)
+            for item, stands_for in objects.sample(value)[1] if is_short and depth < 2 else ():
+                self._fill(holding, item, weight * stands_for, name, depth + 1)
+
+
+def _buffer_bytes(value: Any) -> int:
+    """Of a large array, table or text, as is made anew from its last value and a little more. Else 0."""
+    cls, size = type(value), 0
+    if cls is str or cls is bytes or cls is bytearray or cls is io.BytesIO:
+        size = sys.getsizeof(value)
+    elif cls is getattr(sys.modules.get("numpy"), "ndarray", None) and value.flags.owndata:
+        size = value.nbytes
+    elif cls is getattr(sys.modules.get("pandas"), "DataFrame", None):
+        size = 8 * value.size
+    return int(size) if size >= _LARGE else 0
 
 
 def weigh(value: Any, with_buffers: bool, depth: int = 0) -> float:

@@ -7,7 +7,7 @@ import sys
 import types
 from collections import deque
 from dataclasses import replace
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from lightning_gpu_health.leaks import heap, objects
 from lightning_gpu_health.leaks.containers import Container, Containers
@@ -20,6 +20,7 @@ _RISE = 12e6  # bytes since the last look
 _SHORTEST_GAP = 8  # steps; it widens with the run
 _IN_WORKERS = 100e6
 _WORTH_A_COLLECTION = 200e6
+_MOST_READ = 10  # holders of a kind whose lines are looked for
 _PYPLOT = "matplotlib.pyplot"
 
 
@@ -32,7 +33,7 @@ class HostMemoryProbe(Probe):
         self.context, self.next_step = context, _SHORTEST_GAP
         self._first_bytes = self._bytes = 0.0
         self._in_use = 0.0, 0.0
-        self._lengths: tuple[int, dict[str, int]] = 0, {}  # at the last look, and its step
+        self._lengths: tuple[int, dict[str, list[int]]] = 0, {}  # at the last look, and its step
         self._has_seen_workers = False
         gc.callbacks.append(self._on_collection)
 
@@ -65,36 +66,36 @@ class HostMemoryProbe(Probe):
         return self.context.record.main_bytes - self._first_bytes if self._first_bytes else 0.0
 
     def _look(self) -> bool:
-        record, census = (
-            self.context.record,
-            Containers([*self._data_sets(), *self.context.loop.holders(), *_figures()]),
-        )
+        record = self.context.record
+        census = Containers([*self._data_sets(), *self.context.loop.holders(), *_figures()])
         (step, before), rise = self._lengths, record.main_bytes - self._bytes
-        self._lengths, self._bytes = (
-            (record.steps, {path: one.length for path, one in census.found.items()}),
-            record.main_bytes,
-        )
-        added = {path: one.length - before.get(path, 0) for path, one in census.found.items() if step}
-        weights = {path: count * census.found[path].bytes_per_item() for path, count in added.items() if count >= 2}
+        self._lengths = record.steps, {path: [one.length for one in found] for path, found in census.found.items()}
+        self._bytes = record.main_bytes
+        grown = {path: _grown(found, before.get(path, [])) for path, found in census.found.items() if step}
+        weights = {path: sum(growth.size for growth in growths) for path, growths in grown.items() if growths}
         # Items of a kind that we cannot weigh may be the cause, unless they are plain numbers and words.
-        opaque = [path for path in weights if _is_opaque(census.found[path])]
+        opaque = [path for path in weights if _is_opaque(grown[path][0].container)]
         path = max(weights, key=weights.__getitem__, default=None)
         path = path if path and weights[path] >= rise / 5 else opaque[0] if len(opaque) == 1 else None
         if path is None:
             record.pile = None
             return False
-        found, known = census.found[path], record.pile
-        store = known.store if known and known.holder == objects.plain_path(path) else _store(found, census)
+        (_, added, found), known = grown[path][0], record.pile
+        is_known = known and known.holder == objects.plain_path(path)
+        store = known.store if known and is_known else _store(found, census.classes, census.functions)
         most = objects.capacity(found.value, found.holding.owner.value)
-        steps_to_fill = None if most is None else (most - found.length) * (record.steps - step) / added[path]
+        steps_to_fill = None if most is None else (most - found.length) * (record.steps - step) / added
         record.pile = Pile(objects.plain_path(path), store, path.startswith("dataset"), steps_to_fill)
         return True
 
     def _look_for_workers(self) -> None:
         """Their copies are out of sight. So: what loading adds to, by its source; and what weighs most in objects."""
         record, census = self.context.record, Containers(self._data_sets())
-        own = {path: one for path, one in census.found.items() if path.startswith("dataset")}
-        stores = ((path, _store(one, census)) for path, one in list(own.items())[:10])
+        longest = {path: max(found, key=lambda one: one.length) for path, found in census.found.items()}
+        own = {path: one for path, one in longest.items() if path.startswith("dataset")}
+        in_modules = [pair for pair in longest.items() if type(pair[1].holding.owner.value) is types.ModuleType]
+        candidates = [*list(own.items())[:_MOST_READ], *in_modules[:_MOST_READ]]
+        stores = ((path, _store(one, census.classes_of_roots, census.functions)) for path, one in candidates)
         record.worker_pile = next(
             (Pile(objects.plain_path(path), store, True) for path, store in stores if store.line), None
         )
@@ -125,11 +126,25 @@ def _is_opaque(found: Container) -> bool:
     return any(type(item) not in (int, float, str, bool, dict, tuple, list) for item in found.last_items())
 
 
-def _store(found: Container, census: Containers) -> Store:
+class _Growth(NamedTuple):
+    size: float  # bytes
+    items: int
+    container: Container
+
+
+def _grown(found: list[Container], lengths_before: list[int]) -> list[_Growth]:
+    """A holder's containers that have gained items, the heaviest gain first. New ones count with what holds them."""
+    added = [(one, one.length - before) for one, before in zip(found, lengths_before or [0] * len(found))]
+    growths = [_Growth(items * one.bytes_per_item(), items, one) for one, items in added if items >= 2]
+    return sorted(growths, key=lambda growth: -growth.size)
+
+
+def _store(found: Container, classes: list[type], functions: list[types.FunctionType]) -> Store:
     holding = found.holding
     if (cached := store_of_cache(holding.owner.value)) is not None:
         return cached
     if holding.owner.path == _PYPLOT:
-        return Store(always_adds=True)
+        return Store(always_adds=True, is_certain=True, lasts_an_epoch=True)
     target = Target.of(replace(holding, inner_name=found.name), attached=False)
-    return find_store(target, census.classes, census.functions)
+    key = objects.keys_by_id(holding.value).get(id(found.value))
+    return find_store(replace(target, keys=frozenset([key] if key else [])), classes, functions)

@@ -93,7 +93,7 @@ def kind_of(cls: type) -> Kind:
         return "container"
     module = module_name(cls)
     holds_tensors = issubclass(cls, (torch.nn.Module, torch.distributions.Distribution, *_CALLABLES))
-    return "object" if holds_tensors or not is_library(module) else "nothing"
+    return "object" if holds_tensors or class_name(cls) == "LambdaCallback" or not is_library(module) else "nothing"
 
 
 def attributes(owner: Any) -> list[tuple[str, Any]]:
@@ -171,6 +171,12 @@ def sample(container: Any, groups: int = 4) -> tuple[int, list[tuple[Any, float]
         start, weight = (reach - _GROUP) * group // (groups - 1), middle if 0 < group < groups - 1 else 1.0
         found += [(item, weight) for item in base.__getitem__(container, slice(start, start + _GROUP))]
     return length, found
+
+
+def keys_by_id(container: Any) -> dict[int, str]:
+    """The text keys of a dict of few entries, by the identity of their values."""
+    is_small = issubclass(type(container), dict) and dict.__len__(container) <= _MOST_ATTRIBUTES
+    return {id(value): key for key, value in list(dict.items(container)) if type(key) is str} if is_small else {}
 
 
 def capacity(container: Any, owner: Any) -> int | None:

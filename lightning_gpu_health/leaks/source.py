@@ -13,11 +13,21 @@ import torch
 
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.census import Holding
-from lightning_gpu_health.leaks.syntax import callee, go_on_holding, guarded, is_fresh, loop_bodies, picks_some, words
+from lightning_gpu_health.leaks.syntax import (
+    assigned,
+    callee,
+    entries,
+    go_on_holding,
+    guarded,
+    is_fresh,
+    loop_bodies,
+    picks_some,
+    words,
+)
 from lightning_gpu_health.record.observed import Store
 from lightning_gpu_health.record.paths import STANDARD
 
-_ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault"}
+_ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault", "write"}
 _PUSHES = {"heappush", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
 _EMPTIES = {"clear", "reset", "pop", "popleft", "popitem", "remove", "discard", "get_nowait", "detach_"}
 _PART_OF = {"setdefault", "get", "mul_", "add_", "values", "items", "parameters", "buffers", "state_dict"}
@@ -43,9 +53,14 @@ class Target:
     attached: bool
     chain: bool = False
     metric_names: frozenset[str] = frozenset()
+    keys: frozenset[str] = frozenset()  # of a dict's entries that matter, where that is known
 
     @classmethod
     def of(cls, holding: Holding, attached: bool, chain: bool = False) -> Target:
+        return replace(cls._named(holding, attached, chain), keys=holding.keys(attached))
+
+    @classmethod
+    def _named(cls, holding: Holding, attached: bool, chain: bool) -> Target:
         owner = holding.owner
         names = frozenset(name for name in (holding.name, holding.inner_name) if name and name.isidentifier())
         # With no path, it stands for a loop's variables.
@@ -98,9 +113,20 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
             search.read(function, cls, {"<with getters>"})
     best = min(search.stores, key=lambda found: found[0], default=(None, Store()))[1]
     hooks = (function.__name__ for function, _ in reachable if function.__name__.startswith("on_"))
-    is_certain = best.is_certain and not any(word in hook for hook in hooks for word in _BETWEEN_EPOCHS)
-    is_certain = is_certain and all(search.calls_always(function) for function, _ in reachable)
-    return replace(best, released=search.released, bounded=search.bounded, is_certain=is_certain)
+    goes_on = all(search.calls_always(function) for function, _ in reachable) and not _unhooks(reachable)
+    return replace(
+        best,
+        released=bool(search.releasing),
+        bounded=search.bounded,
+        is_certain=best.is_certain and goes_on and not any(word in hook for hook in hooks for word in _BETWEEN_EPOCHS),
+        lasts_an_epoch=best.lasts_an_epoch and goes_on and all("train_epoch" in name for name in search.releasing),
+    )
+
+
+def _unhooks(reachable: list[tuple[types.FunctionType, type | None]]) -> bool:
+    """Whether the user's code may take one of torch's hooks off again."""
+    names = {name for function, _ in reachable for name in function.__code__.co_names}
+    return "remove" in names and any(name.startswith("register_") and name.endswith("_hook") for name in names)
 
 
 def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
@@ -156,7 +182,8 @@ class _Search:
         self.target = target
         self.called = called  # the names used by code that may run again and again
         self.stores: list[tuple[tuple[bool, ...], Store]] = []
-        self.released = self.bounded = False
+        self.bounded = False
+        self.releasing: set[str] = set()  # the functions that empty it, or write over it
         self.storing: set[str] = set()  # the functions that hold a store
         self.getters: set[str] = set()  # the methods that return it, or a part of it
         self._definitions: dict[str, dict[int, list[ast.AST]]] = {}
@@ -215,8 +242,8 @@ class _Function:
             self._store(node, [node.value], tests)
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value is not None:
             for whole in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                for left in whole.elts if isinstance(whole, ast.Tuple) else [whole]:
-                    self._see_assignment(left, node.value, tests)
+                for left, value in assigned(whole, node.value):
+                    self._see_assignment(left, value, tests)
         elif isinstance(node, ast.Return) and node.value is not None and self._is_holder(node.value):
             self.search.getters.add(self.function.__name__)
         elif isinstance(node, ast.For):  # its variable is a part of what it goes through
@@ -239,6 +266,7 @@ class _Function:
         elif (method in _EMPTIES or (method == "get" and not call.args)) and (
             self._is_holder(receiver) or self._is_metric(receiver)
         ):
+            self.search.bounded |= method.startswith("pop") and bool(words(*tests) & {"Gt", "GtE"})  # over a budget
             self._release(tests)
         elif method in ("zero_", "fill_", "requires_grad_"):  # they keep a graph, and add nothing to it
             return
@@ -302,16 +330,22 @@ class _Function:
             return
         conditions, key_words = words(*tests), words(key) if key else set()
         self.search.bounded |= self._checks_size(tests) or "Mod" in key_words
-        self.search.released |= "batch_idx" in key_words and not key_words & (_NEW_KEYS | {"current_epoch"})
+        if "batch_idx" in key_words and not key_words & (_NEW_KEYS | {"current_epoch"}):
+            self.search.releasing.add(name)
         may_stop = bool(conditions & {"Lt", "LtE"}) or {"Eq", "current_epoch"} <= conditions
         always_adds = not may_stop and (key is None or self.target.chain or bool(key_words & _NEW_KEYS))
         detaches = all(map(self._adds_no_graph, values))
-        unlikely = (detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
+        written = entries(node.func if isinstance(node, ast.Call) else getattr(node, "target", node))
+        is_elsewhere = bool(written and self.target.keys and not written & self.target.keys)
+        unlikely = (is_elsewhere, detaches and self.target.attached, "valid" in name or "test_step" in name, indirect)
         is_certain = always_adds and go_on_holding(tests)
         if self.is_loop and self.target.bare:  # a function below the watch may return, and so free its variables
             is_certain &= "watch" in self.function.__code__.co_names
         self.search.storing |= {name} - _ADDS  # a call of "update" may be anything's
-        store = Store(self.function.__code__.co_filename, node.lineno, always_adds, is_certain=is_certain)
+        code = self.function.__code__
+        is_per_sample = name == "__getitem__" and getattr(key, "id", None) in code.co_varnames[: code.co_argcount]
+        lasts = is_certain or (is_per_sample and not may_stop)
+        store = Store(code.co_filename, node.lineno, always_adds, is_certain=is_certain, lasts_an_epoch=lasts)
         self.search.stores.append((unlikely, store))
 
     def _adds_no_graph(self, value: ast.expr) -> bool:
@@ -330,7 +364,7 @@ class _Function:
         if self._checks_size(tests):
             self.search.bounded = True
         elif (is_hook or name in self.search.called) and not _runs_once(name) and not first_use:
-            self.search.released = True
+            self.search.releasing.add(name)
 
     def _checks_size(self, tests: tuple[ast.expr, ...]) -> bool:
         calls = [part for test in tests for part in ast.walk(test) if isinstance(part, ast.Call)]

@@ -20,6 +20,18 @@ def callee(call: Any) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
+def entries(node: ast.AST) -> set[str]:
+    """The texts in an expression, such as "loss" in ``self.history["loss"].append``."""
+    return {part.value for part in ast.walk(node) if isinstance(part, ast.Constant) and type(part.value) is str}
+
+
+def assigned(left: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target of an assignment, with what it gets."""
+    if isinstance(left, ast.Tuple) and isinstance(value, ast.Tuple) and len(left.elts) == len(value.elts):
+        return list(zip(left.elts, value.elts))
+    return [(one, value) for one in (left.elts if isinstance(left, ast.Tuple) else [left])]
+
+
 def loop_bodies(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (ast.For, ast.While)):

@@ -22,6 +22,7 @@ class Store:
     released: bool = False  # something clears or resets it
     bounded: bool = False  # something caps its size
     is_certain: bool = False  # it stores in every step, and the user has no code that runs between epochs
+    lasts_an_epoch: bool = False  # it stores in every step or for every sample, and nothing empties it within an epoch
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,18 @@ def test_a_cheaper_line_comes_before_workers_and_alone_on_full_cores(monkeypatch
     assert ("num_workers" in found.fix) == (not workers)
 
 
+def test_a_table_that_is_searched_for_each_sample():
+    class Searches(Rows):
+        def __getitem__(self, index):
+            found = self.meta.subject == str(index)  # cause
+            return torch.full((4, 8), float(len(found)))
+
+    data = Searches(300_000)
+    data.meta = data.meta.astype({"subject": object})
+    found = fit(Model(0.003), DataLoader(data, batch_size=None), max_steps=100).warnings[0]
+    assert (named(found), found.fix.startswith("do not search the table")) == (marked(Searches), True)
+
+
 @pytest.mark.parametrize("heap", [0, pytest.param(10**8, marks=pytest.mark.slow)], ids=["small", "slow to collect"])
 def test_a_table_fetched_row_by_row_has_no_line_and_one_warning(heap):
     _ballast = [None] * heap

@@ -3,6 +3,7 @@
 import functools
 import gc
 import heapq
+import io
 import queue
 import time
 from collections import OrderedDict, deque
@@ -35,7 +36,7 @@ def block(megabytes=2):
     """Mapped, so that it is new memory even where earlier tests have left the heap with room to spare."""
     import mmap
 
-    array = np.frombuffer(mmap.mmap(-1, megabytes * MB, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+    array = np.frombuffer(mmap.mmap(-1, int(megabytes * MB), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
     array[::4096] = 1
     return array
 
@@ -80,13 +81,56 @@ class InACache(Holds):
         self.lookup(self.global_step)
 
 
+class BesideNumbers(Holds):
+    def container(self):
+        return {"loss": [], "pictures": [], **{f"other {number}": [] for number in range(4)}}
+
+    def keep(self):
+        self.kept["loss"].append(float(self.global_step))
+        self.kept["pictures"].append(block())  # cause
+
+
+class ByClass(Holds):
+    def container(self):
+        return {label: [] for label in range(20)}
+
+    def keep(self):
+        for label in range(20):
+            self.kept[label].append(block(0.1))  # cause
+
+
+class InABuffer(Holds):
+    container = io.BytesIO
+
+    def keep(self):
+        self.kept.write(block())  # cause
+
+
+class InAnArray(Holds):
+    container = functools.partial(np.ones, 40 * MB, np.uint8)  # so large that it is mapped
+
+    def keep(self):
+        self.kept = np.concatenate([self.kept, block()])  # cause
+
+
+class InALambdaCallback(Holds):
+    def configure_callbacks(self):
+        frames = []
+        return pl.callbacks.LambdaCallback(on_train_batch_end=lambda *args: frames.append(block()))  # cause
+
+    def keep(self):
+        pass
+
+
 @pytest.mark.parametrize(
     ("kind", "holder"),
     [
-        (InAList, "model.kept"),
+        *((kind, "model.kept") for kind in (InAList, BesideNumbers, ByClass, InABuffer)),
+        pytest.param(InAnArray, "model.kept", marks=pytest.mark.slow),
         (InAQueue, "model.kept.queue"),
         (InAGlobal, f"{__name__}.KEPT"),
         (InACache, "InACache.lookup's cache"),
+        (InALambdaCallback, "LambdaCallback.on_train_batch_end.frames"),
     ],
 )
 def test_what_is_kept_is_named(clock, kind, holder, capsys):
@@ -95,7 +139,17 @@ def test_what_is_kept_is_named(clock, kind, holder, capsys):
     assert (found.code, found.evidence["cause"], found.evidence["process"]) == ("host_memory_growth", "kept", "main")
     assert (found.evidence["holder"], named(found)) == (holder, marked(kind))
     assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
-    assert capsys.readouterr().out.count("so far (step") == 1
+    assert capsys.readouterr().out.count("so far (step") == (kind is not InACache)  # a cache may level off
+
+
+def test_growth_that_an_epoch_might_have_ended_is_announced_once_it_has_outlived_three(clock, capsys):
+    class HasAHook(InAList):
+        def on_train_epoch_end(self):
+            said.append("warning[" in capsys.readouterr().out)
+
+    said = []
+    fit(HasAHook(), loader(15), max_epochs=400)
+    assert (said[:3], sum(said)) == ([False] * 3, 1)
 
 
 class Caches(Dataset):
@@ -122,6 +176,44 @@ def test_a_cache_that_cannot_fit_is_not_told_to_add_workers(workers):
     assert (named(found), report.workers.recommended) == (marked(Caches), workers)
     assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
     assert bool(logger.column("gpu_health/worker_memory_mb")) == bool(workers)
+
+
+DECODED = {}
+
+
+def decode(index):
+    if index not in DECODED:
+        DECODED[index] = block()  # cause
+
+
+class CachesInAGlobal(Dataset):
+    def __len__(self):
+        return 10**5
+
+    def __getitem__(self, index):
+        time.sleep(0.015)
+        decode(index)
+        return torch.ones(4, 8)
+
+
+@real_time
+def test_a_global_that_a_worker_fills():
+    report = fit(Model(), DataLoader(CachesInAGlobal(), batch_size=None, num_workers=1), max_steps=170)
+    found = report.warnings[0]
+    assert (found.evidence["holder"], named(found)) == (f"{__name__}.DECODED", marked(decode))
+
+
+def test_the_line_of_a_dict_is_that_of_the_entry_with_the_graphs(clock):
+    class Keeps(Model):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.history["step"].append(self.global_step)
+            self.history["loss"].append(loss)  # cause
+            return loss
+
+    model = Keeps()
+    model.history = {"step": [], "loss": []}
+    assert named(finding(fit(model, loader(60)), "graph_leak")) == marked(Keeps)
 
 
 def test_cycles(clock):
@@ -344,13 +436,45 @@ class OutOfSight(Holds):
         vars(self)["ke" + "pt"].extend([block()] * (self.global_step < 70))
 
 
+class EmptiedNowAndThen(Holds):
+    def keep(self):
+        self.kept.append(block())
+        if self.global_step % 70 == 69:
+            _, self.kept = self.kept, []
+
+
+class WithinABudget(Holds):
+    container, used = OrderedDict, 0
+
+    def keep(self):
+        self.kept[str(self.global_step)], self.used = block(), self.used + 2 * MB
+        while self.used > 140 * MB:
+            self.used -= self.kept.popitem(last=False)[1].nbytes
+
+
+class FewKeys(InACache):
+    def keep(self):
+        self.lookup(self.global_step % 70)
+
+
+class Unhooked(Holds):
+    def on_fit_start(self):
+        self.handle = self.net.register_forward_hook(lambda *args: self.kept.append(block()))
+
+    def keep(self):
+        if self.global_step == 70:
+            self.handle.remove()
+
+
 CAPS = (Best, Queued, Drained, ReturnsWhenFull, ReturnsLater, Largest, OutOfSight)
+CAPS += (EmptiedNowAndThen, WithinABudget, FewKeys, Unhooked)
 SLOW_CAPS = (Popped, Evicted, Reservoir, Slots, Flushed, ByShape, TensorBank, TrimmedGlobal)
 
 
 @pytest.mark.parametrize("kind", [*CAPS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_CAPS)])
 def test_more_memory_that_levels_off(clock, kind, capsys):
-    report = fit(kind(), loader(400), max_epochs=20)
+    report = fit(kind(), loader(4000), max_epochs=20)
+    InACache.lookup.cache_clear()
     assert (warned(report), "warning[" in capsys.readouterr().out) == ([], False)
 
 
@@ -375,7 +499,7 @@ def test_looking_at_ten_million_objects_touches_few_of_them():
 
     data = Caches(1)
     data.rows = [Item()] * 10**7
-    found = Containers([("dataset", data)]).found["dataset.rows"]
+    found = Containers([("dataset", data)]).found["dataset.rows"][0]
     assert (found.length, found.bytes_per_item() < 500, len(found.last_items()), touched) == (10**7, True, 4, [])
 
 

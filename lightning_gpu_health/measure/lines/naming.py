@@ -21,7 +21,7 @@ _OUTERMOST = ("_worker_loop", "_call_and_handle_interrupt", "_watched_fetch")
 _PASSES_ON = re.compile(
     r"torch/(nn/modules/(module|container)|utils/(_contextlib|data/dataloader|data/_utils/fetch)|_dynamo/(eval_frame"
     r"|external_utils)|optim/(optimizer|lr_scheduler)|amp/autocast_mode|_compile|_jit_internal)\.py$"
-    r"|contextlib|functools|lightning_gpu_health/"
+    r"|pandas/core/ops/common|contextlib|functools|lightning_gpu_health/"
 )
 _COLLECTIVE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives)\.py$")
 _IMPLIED = re.compile(r"\.(__getitems?__|__call__|__iter__|__next__|__init__|forward)$")
