@@ -111,7 +111,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         doing = "the workers keep up, and the time goes to code in the training process, such as the sampler"
     if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
-    if _only_collates(blame) and _is_usual(cost) and cost.share < thresholds.LIVE_SHARE:
+    if _only_collates(blame) and _is_usual(cost):
         cost = cost.at_most_a_note()
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
     who = kind.replace("test", "testing") if evidence.environment.device_type == "cpu" else "the GPU"
@@ -136,7 +136,8 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
 
 def _only_collates(blame: Blame) -> bool:
     """Whether the time is the DataLoader's own, which every batch pays, and which a worker would charge for too."""
-    return bool(blame.places) and not blame.places[0].file and blame.places[0].call in ("default_collate", "DataLoader")
+    is_first = blame.places and not blame.places[0].file and blame.places[0].call in ("default_collate", "DataLoader")
+    return bool(is_first) and cheaper_loading(blame)[0] is None
 
 
 def _most_gain(evidence: Evidence, loading: Loading, cost: Cost) -> dict[str, float]:
@@ -154,6 +155,8 @@ def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
     if known and loading.cause != "pin_memory":
         return known, share >= thresholds.ENDS_THE_WAIT
     leader = blame.leader
+    if _only_collates(blame):
+        return "fetch whole batches from the data set, with batch_size=None and sampler=BatchSampler(...)", False
     if leader and loading.cause in ("cpu", "unknown"):
         what = "this line" if leader.file else leader.call
         return f"make {what} cheaper, or do its work once, before training", leader.share >= thresholds.ENDS_THE_WAIT

@@ -311,7 +311,8 @@ class _Function:
         ):
             self._release(tests)
         elif isinstance(left, ast.Subscript):
-            self._store(left, [value], tests, key=None if builds_on_itself else left.slice)
+            is_sum = builds_on_itself and not isinstance(value, ast.Name)  # a name may hold what get() did not find
+            self._store(left, [value], tests, key=None if is_sum else left.slice)
         elif builds_on_itself or self.target.chain:
             self._store(left, [value], tests, indirect=not builds_on_itself)
         else:

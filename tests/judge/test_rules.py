@@ -129,7 +129,7 @@ def test_a_machine_that_slows_down_for_seconds_is_no_slowdown(steps, loop_factor
 
 @pytest.mark.parametrize(
     ("call", "wait", "severity"),
-    [("default_collate", 0.0025, "note"), ("default_collate", 0.005, "warning"), ("ToTensor", 0.0025, "warning")],
+    [("default_collate", 0.005, "note"), ("default_collate", 0.007, "warning"), ("ToTensor", 0.0025, "warning")],
 )
 def test_the_little_time_that_any_batch_takes_to_collate_is_a_note(call, wait, severity):
     record = record_of(100, steady(wait, 0.012))

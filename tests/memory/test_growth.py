@@ -161,20 +161,23 @@ class Caches(Dataset):
 
     def __getitem__(self, index):
         time.sleep(0.015)
-        if index not in self.seen:
-            self.seen[index] = block()  # cause
+        picture = self.seen.get(index)
+        if picture is None:
+            picture = block()
+            self.seen[index] = picture  # cause
         return torch.ones(4, 8)
 
 
 @real_time
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_cache_that_cannot_fit_is_not_told_to_add_workers(workers):
+def test_a_cache_that_cannot_fit_is_not_told_to_add_workers(workers, capsys):
     logger = Recorder()
     report = fit(Model(), DataLoader(Caches(10**5), batch_size=None, num_workers=workers), max_steps=170, logger=logger)
     found = report.warnings[0]
     assert (found.evidence["process"], found.evidence["holder"]) == (("main", "workers")[workers], "dataset.seen")
     assert (named(found), report.workers.recommended) == (marked(Caches), workers)
     assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
+    assert "warning[host_memory_growth]" in capsys.readouterr().out.partition("gpu-health: ")[0]  # during the run
     assert bool(logger.column("gpu_health/worker_memory_mb")) == bool(workers)
 
 
