@@ -124,9 +124,10 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
 
 
 def _unhooks(reachable: list[tuple[types.FunctionType, type | None]]) -> bool:
-    """Whether the user's code may take one of torch's hooks off again."""
+    """Whether the user's code may take one of torch's hooks off again while training runs."""
     names = {name for function, _ in reachable for name in function.__code__.co_names}
-    return "remove" in names and any(name.startswith("register_") and name.endswith("_hook") for name in names)
+    removes = any("remove" in one.__code__.co_names for one, _ in reachable if not _runs_once(one.__name__))
+    return removes and any(name.startswith("register_") and name.endswith("_hook") for name in names)
 
 
 def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, Iterator
 
 _FRESH = {"zeros", "zeros_like", "ones", "empty", "tensor", "new_zeros", "list", "dict", "detach", "item"}
+_COUNTS = re.compile(r"step|epoch|idx|index|count|size|seen|\blen\b|\bnum?_")
 _PAIRS = ((ast.Lt, ast.GtE), (ast.Gt, ast.LtE), (ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn))
 _OPPOSITE: dict[type, type[ast.cmpop]] = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])}
 
@@ -50,13 +52,14 @@ def guarded(node: ast.AST, tests: tuple[ast.expr, ...] = ()) -> Iterator[tuple[a
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
                 yield from guarded(child, inner)
-            if isinstance(child, ast.If) and isinstance(child.body[-1], ast.Return) and _is_comparison(child.test):
+            if isinstance(child, ast.If) and isinstance(child.body[-1], ast.Return) and _is_a_limit(child.test):
                 inner = (*inner, _negated(child.test))
 
 
-def _is_comparison(test: ast.expr) -> bool:
-    """A return under a flag, such as "not the first rank", says nothing of whether the rest goes on being run."""
-    return bool(words(test) & {"Lt", "LtE", "Gt", "GtE", "full"})
+def _is_a_limit(test: ast.expr) -> bool:
+    """Such as "from step 100 on" or "once it is full". A return for a bad batch, or on another rank, ends nothing."""
+    found = words(test)
+    return "full" in found or bool(found & {"Lt", "LtE", "Gt", "GtE"} and _COUNTS.search(" ".join(found)))
 
 
 def _negated(test: ast.expr) -> ast.expr:

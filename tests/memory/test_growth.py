@@ -69,6 +69,8 @@ class InAQueue(Holds):
 
 class InAGlobal(Holds):
     def keep(self):
+        if self.net[0].bias.sum() > 100:  # no limit, although it looks like one
+            return
         KEPT.append(block())  # cause
 
 
