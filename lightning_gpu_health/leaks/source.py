@@ -14,14 +14,17 @@ import torch
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.census import Holding
 from lightning_gpu_health.leaks.syntax import (
+    HOOKING,
     assigned,
     callee,
     entries,
     go_on_holding,
     guarded,
     is_fresh,
+    keeps_a_handle,
     loop_bodies,
     picks_some,
+    removes_a_handle,
     words,
 )
 from lightning_gpu_health.record.observed import Store
@@ -113,7 +116,7 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
             search.read(function, cls, {"<with getters>"})
     best = min(search.stores, key=lambda found: found[0], default=(None, Store()))[1]
     hooks = (function.__name__ for function, _ in reachable if function.__name__.startswith("on_"))
-    goes_on = all(search.calls_always(function) for function, _ in reachable) and not _unhooks(reachable)
+    goes_on = all(search.calls_always(function) for function, _ in reachable) and not search.may_unhook(reachable)
     return replace(
         best,
         released=bool(search.releasing),
@@ -121,13 +124,6 @@ def find_store(target: Target, classes: Iterable[type], functions: Iterable[type
         is_certain=best.is_certain and goes_on and not any(word in hook for hook in hooks for word in _BETWEEN_EPOCHS),
         lasts_an_epoch=best.lasts_an_epoch and goes_on and all("train_epoch" in name for name in search.releasing),
     )
-
-
-def _unhooks(reachable: list[tuple[types.FunctionType, type | None]]) -> bool:
-    """Whether the user's code may take one of torch's hooks off again while training runs."""
-    names = {name for function, _ in reachable for name in function.__code__.co_names}
-    removes = any("remove" in one.__code__.co_names for one, _ in reachable if not _runs_once(one.__name__))
-    return removes and any(name.startswith("register_") and name.endswith("_hook") for name in names)
 
 
 def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
@@ -195,9 +191,7 @@ class _Search:
         if (code, frozenset(aliases)) in self._read:
             return
         self._read.add((code, frozenset(aliases)))
-        for definition in self.parse(code.co_filename).get(
-            0 if code.co_name == "<module>" else code.co_firstlineno, []
-        ):
+        for definition in self._trees(code):
             reader = _Function(self, function, cls, aliases)
             for part in loop_bodies(definition) if reader.is_loop else [definition]:
                 for node, tests in guarded(part):
@@ -211,6 +205,18 @@ class _Search:
         )
         calls = (pair for definition in definitions for pair in guarded(definition) if isinstance(pair[0], ast.Call))
         return all(go_on_holding(tests) for call, tests in calls if callee(call) in self.storing)
+
+    def may_unhook(self, reachable: list[tuple[types.FunctionType, type | None]]) -> bool:
+        """Whether the handle of one of torch's hooks is kept, and a handle may be removed while training runs."""
+        codes = [function.__code__ for function, _ in reachable]
+        hooking = (code for code in codes if any(map(HOOKING.fullmatch, _names_in(code))))
+        removing = (code for code in codes if "remove" in _names_in(code) and not _runs_once(code.co_name))
+        return any(keeps_a_handle(tree) for code in hooking for tree in self._trees(code)) and any(
+            removes_a_handle(tree) for code in removing for tree in self._trees(code)
+        )
+
+    def _trees(self, code: types.CodeType) -> list[ast.AST]:
+        return self.parse(code.co_filename).get(0 if code.co_name == "<module>" else code.co_firstlineno, [])
 
     def parse(self, filename: str) -> dict[int, list[ast.AST]]:
         if filename not in self._definitions:

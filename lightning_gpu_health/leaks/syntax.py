@@ -7,6 +7,7 @@ import re
 from typing import Any, Iterator
 
 _FRESH = {"zeros", "zeros_like", "ones", "empty", "tensor", "new_zeros", "list", "dict", "detach", "item"}
+HOOKING = re.compile(r"register_\w*hook")
 _COUNTS = re.compile(r"step|epoch|idx|index|count|size|seen|\blen\b|\bnum?_")
 _PAIRS = ((ast.Lt, ast.GtE), (ast.Gt, ast.LtE), (ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn))
 _OPPOSITE: dict[type, type[ast.cmpop]] = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])}
@@ -98,3 +99,15 @@ def picks_some(value: ast.expr) -> bool:
             callee(value) in ("list", "dict", "tuple", "sorted") and any(map(picks_some, value.args))
         )
     return isinstance(value, ast.Subscript) and "Slice" in words(value)
+
+
+def keeps_a_handle(tree: ast.AST) -> bool:
+    """Whether what one of torch's register_*hook methods returns is put to any use."""
+    dropped = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)]
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node not in dropped)
+    return any(HOOKING.fullmatch(callee(call)) for call in calls)
+
+
+def removes_a_handle(tree: ast.AST) -> bool:
+    """A list's remove() and that of `os` take an argument."""
+    return any(isinstance(node, ast.Call) and callee(node) == "remove" and not node.args for node in ast.walk(tree))

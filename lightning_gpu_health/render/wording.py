@@ -132,7 +132,7 @@ def remarks(report: Report) -> list[str]:
         said.append(
             f"Workers went from {workers.initial} to {workers.final}: give your DataLoader num_workers={workers.final}."
         )
-    elif workers.changes:
+    elif workers.changes and workers.changes[-1].after == workers.initial:  # else the run ended before it took effect
         said.append(f"More workers were tried and taken back: keep num_workers={workers.initial}.")
     return said
 

@@ -167,6 +167,9 @@ class ForwardHook(Keeps):
         outputs = []
         self.net[0].register_forward_hook(lambda module, inputs, output: outputs.append(output))  # leak
 
+    def keep(self, loss, predictions):
+        ["no hook"].remove("no hook")
+
 
 class Collector(pl.Callback):
     def __init__(self):

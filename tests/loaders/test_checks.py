@@ -145,7 +145,7 @@ class Reads(Waits):
     served = 0
 
     def __init__(self, level):
-        super().__init__(40, 0.02)
+        super().__init__(70, 0.02)
         self.level = level
 
     def __getitem__(self, index):
@@ -309,3 +309,12 @@ def test_a_digest_follows_values_through_cycles():
         return owner
 
     assert digest(batch(1)) == digest(batch(1)) != digest(batch(2))
+
+
+@pytest.mark.parametrize(("moves", "is_said"), [({20: 2}, False), ({5: 2, 10: 0}, True)])
+def test_a_change_that_came_too_late_to_act_was_not_taken_back(plan, moves, is_said, capsys):
+    plan.update(moves)
+    health = GpuHealth(tune_workers=True)
+    train(lambda: DataLoader(Waits(20, 0.002)), health, max_epochs=1)
+    assert (len(health.report.workers.changes), health.report.workers.final) == (len(moves), 0)
+    assert ("taken back" in capsys.readouterr().out) == is_said
