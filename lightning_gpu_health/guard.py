@@ -10,6 +10,8 @@ from contextlib import suppress
 from inspect import isfunction
 from typing import Any, Callable, Container, Literal, TypeVar
 
+from lightning_gpu_health.signals import is_from_a_handler
+
 T = TypeVar("T")
 
 FAILURES_IN_A_ROW = 3
@@ -40,7 +42,7 @@ class Guard:
             self.unavailable(part, str(reason))
             return None
         except Exception as error:
-            if self._strict:
+            if self._strict or is_from_a_handler(error):
                 raise
             self._failed(part, function, describe(error))
             return None
@@ -112,11 +114,16 @@ class Listeners:
             self._guard.finish(name, method, *args)
 
 
-def attempt(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
-    """Run the user's data code where its failure is an answer: (result, None) or (None, error)."""
+def attempt(function: Callable[[], T], starts_workers: bool = False) -> tuple[T | None, Exception | None]:
+    """Run the user's data code where its failure is an answer: (result, None) or (None, error).
+
+    The error of a signal's handler passes, unless it may be about the workers that this starts.
+    """
     try:
         return function(), None
     except Exception as error:
+        if not starts_workers and is_from_a_handler(error):
+            raise
         return None, error
 
 

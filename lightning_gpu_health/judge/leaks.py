@@ -109,7 +109,7 @@ def _graph_leak(growth: Growth, record: Record) -> Finding | None:
     elif growth.kind == "metric":
         fix = "give the metric detached tensors, as in update(preds.detach(), target), and reset() it each epoch"
     elif growth.kind == "chain":
-        fix = "update it from detached values, as in total = total + loss.detach()"
+        fix = "update it from detached values, as in total += loss.detach() or average.lerp_(weight.detach(), 0.01)"
     elif growth.holder:
         fix = "detach every tensor that is stored, be it a loss, an output or a slice, as in loss.detach()"
     else:

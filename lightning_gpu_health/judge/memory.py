@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from dataclasses import replace
 from typing import Any, Iterator
 
 from lightning_gpu_health.judge import thresholds
@@ -14,8 +16,12 @@ from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.observed import Pile, Record, Store
 from lightning_gpu_health.record.trend import Trend, main_memory, rise, trend
 
+_HOLDERS = {"figures": "pyplot", "lru_cache": "'s cache$", "hooks": r"\._(for|back)ward\w*_hooks$"}
 _FIXES = {
-    "kept": "keep only what is needed, such as the latest in a deque(maxlen=...), or empty it regularly",
+    "kept": "empty it once it has been used, or keep only the latest in a deque(maxlen=...); "
+    "copy any slice that you keep, since it holds on to its whole array",
+    "lru_cache": "give the cache a maxsize that fits into memory, or drop it",
+    "hooks": "register the hook once, in __init__, or remove() its handle after each use",
     "cache": "stop caching here, cap the cache (functools.lru_cache), or cache to disk",
     "figures": "call plt.close(figure) once each figure is saved or logged",
     "cycles": "break the reference cycle among the objects that each step makes, or call gc.collect() now and then",
@@ -68,6 +74,7 @@ def _kept(process: str, pile: Pile | None, growing: Trend, record: Record) -> Fi
     steps_left = None if left is None else left / growing.rate
     # Without a holder, early growth may be an allocator's warm-up.
     is_sure = pile is not None or growing.grown >= min(thresholds.WASTED_BYTES, (left or 0) / 3)
+    is_sure &= bool(pile and pile.store.always_adds) or growing.to_come >= (left or 0) / 2
     has_crashed = bool(record.crash and record.crash.resource == "host_memory")
     is_fatal = has_crashed or (is_sure and steps_left is not None and steps_left <= ahead)
     warns = is_fatal and (record.status != "running" or (steps_left or 0) <= _sure_steps(record, pile, growing))
@@ -116,7 +123,6 @@ def _sure_steps(record: Record, pile: Pile | None, growing: Trend) -> float:
 def _growth(
     process: str, cause: str, pile: Pile | None, growing: Trend | None, warns: bool, summary: str, message: str
 ) -> Finding:
-    is_cache, is_figures = pile and pile.in_data_set and cause == "kept", pile and "pyplot" in pile.holder
     evidence = {
         "summary": summary,
         "process": process,
@@ -126,16 +132,22 @@ def _growth(
         "line": pile and pile.store.line,
         "bytes_per_step": growing and round(growing.rate),
     }
-    fix = _FIXES["figures" if is_figures else "cache" if is_cache else cause]
+    fix = _FIXES[_kind(pile) if pile and cause == "kept" else cause]
     return Finding("host_memory_growth", "warning" if warns else "note", message, fix, evidence=evidence)
+
+
+def _kind(pile: Pile) -> str:
+    by_name = (kind for kind, sign in _HOLDERS.items() if re.search(sign, pile.holder))
+    return next(by_name, "cache" if pile.in_data_set and not pile.store.always_adds else "kept")
 
 
 @rule(probe("resources"), about_speed=False, is_fatal=True)
 def resource_low(evidence: Evidence) -> Iterator[Finding]:
     record, limits, windows = evidence.record, evidence.record.limits, evidence.record.timeline.windows
-    kept = next((growth for growth in record.growths if growth.growing and growth.holder), None)
+    growths = sorted(record.growths, key=lambda growth: not growth.growing)
+    kept = next((Pile(one.holder, one.shared_store, False) for one in growths if one.holder and one.shared_store), None)
     line: dict[str, Any] = {"holder": kept.holder, "file": kept.store.file, "line": kept.store.line} if kept else {}
-    ahead = _steps_ahead(record, Pile("", kept.store, False) if kept else None)
+    ahead = _steps_ahead(record, kept)
     clone = f"clone() what {kept.holder if kept else 'your code'} keeps of a batch, since a tensor from a worker holds "
     files, shared = trend(windows[1:], keys.OPEN_FILES), trend(windows[1:], keys.SHARED_MEMORY_MB, 1e6)
     if files and limits.open_files and _runs_out(files, limits.open_files, ahead, thresholds.NOTABLE_FILES, record):
@@ -145,7 +157,10 @@ def resource_low(evidence: Evidence) -> Iterator[Finding]:
         summary = (
             f"{files.now:,.0f} of {limits.open_files:,} are open, and {units.number(files.rate)} more with each step"
         )
-        yield _low("open_files", "file handles", files.now, limits.open_files, summary, fix, line)
+        found = _low("open_files", "file handles", files.now, limits.open_files, summary, fix, line)
+        # Without a holder, these may be a data set's shards, of which there are only so many.
+        is_sure = kept or record.crash or files.now >= thresholds.OPEN_FILES_SHARE * limits.open_files
+        yield found if is_sure else replace(found, severity="note", message="open files are adding up")
     size = limits.shared_memory
     if size and limits.queued_bytes > thresholds.SHARED_MEMORY_SHARE * size:
         summary = f"workers x prefetch x batch is {units.size(limits.queued_bytes)}; /dev/shm has {units.size(size)}"

@@ -65,6 +65,7 @@ SERIOUS_BYTES = 200e6
 WASTED_BYTES = 250e6
 NOTABLE_GROWTH, NOTABLE_FILES = 48e6, 24
 SHARED_MEMORY_SHARE = 0.8
+OPEN_FILES_SHARE = 0.5  # of the limit, from which files that have no known holder are a warning
 NEAR_FUTURE = 3  # times the steps so far
 OUTLIVED_EPOCHS = 3  # during the run, since some piles are emptied every second epoch
 

@@ -7,6 +7,7 @@ import types
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Iterable
 
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ _SECONDS = 0.012  # of this thread's CPU time, for each of four parts of the wal
 _DEEPEST = 12
 _ITEMS_PER_HOLDER = 1500
 _NUMBERED_ATTRIBUTES = 6  # with this many like loss_17, the object itself is the pile
-_HOOKS = {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
+_MANY_HOOKS = 8  # on one module, these are a pile themselves
+HOOKS = {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Holding:
             return frozenset(key for key, found in self.entries.items() if any(graphs.is_attached(t) for t, _ in found))
         sizes = {key: sum(replace(self, tensors=found).sizes()) for key, found in self.entries.items()}
         return frozenset(key for key, size in sizes.items() if size and size >= max(sizes.values()) / 4)
+
+    def shared_keys(self) -> frozenset[str]:
+        return frozenset(key for key, found in self.entries.items() if any(graphs.is_shared(t) for t, _ in found))
 
     def attached(self) -> list[tuple[Tensor, float]]:
         return [(tensor, weight) for tensor, weight in self.tensors if graphs.is_attached(tensor)]
@@ -200,8 +205,9 @@ def _module_items(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
             plain.append((name, value))
         elif name in ("_modules", "_buffers", "_parameters") and issubclass(type(value), dict):
             plain += dict.copy(value).items()
-        elif name in _HOOKS and issubclass(type(value), dict):
-            plain += [("<hook>", hook) for hook in dict.copy(value).values()]
+        elif name in HOOKS and issubclass(type(value), dict):
+            hooks = [("<hook>", hook) for hook in islice(dict.values(value), _MANY_HOOKS)]
+            plain += hooks if len(hooks) < _MANY_HOOKS else [(name, value)]
     return plain
 
 

@@ -69,6 +69,8 @@ def _buffer_bytes(value: Any) -> int:
     cls, size = type(value), 0
     if cls is str or cls is bytes or cls is bytearray or cls is io.BytesIO:
         size = sys.getsizeof(value)
+    elif cls is io.StringIO and not value.closed:
+        size = value.tell()
     elif cls is getattr(sys.modules.get("numpy"), "ndarray", None) and value.flags.owndata:
         size = value.nbytes
     elif cls is getattr(sys.modules.get("pandas"), "DataFrame", None):

@@ -159,6 +159,9 @@ class LeakDetector:
                     target, census.classes, [*captor, *census.functions]
                 )
                 track.store = replace(store, bounded=store.bounded or holding.capped)
+                if any(graphs.is_shared(tensor) for tensor, _ in holding.tensors):
+                    shared = replace(target, attached=False, keys=holding.shared_keys())
+                    track.shared_store = find_store(shared, census.classes, [*captor, *census.functions])
                 track.metric = holding.owner.path if objects.derives(type(holding.owner.value), Metric) else None
             self._growths[path] = self._describe(path, track)
         worth_watching = is_new or track.top.step == moment.step != track.first.step
@@ -201,6 +204,7 @@ class LeakDetector:
             was_released=steps <= 4 * track.longest_released,
             reused=bool(track.chain and track.chain.passes),
             store=track.store or Store(),
+            shared_store=track.shared_store,
         )
 
     def _drop_echoes(self) -> None:

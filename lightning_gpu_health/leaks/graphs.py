@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Iterator
 
 from torch import Tensor
@@ -51,6 +51,12 @@ def storage_of(tensor: Tensor) -> tuple[int, int, bool]:
         return 0, 0, False
 
 
+def is_shared(tensor: Tensor) -> bool:
+    """Whether it is in the host's shared memory, as what comes from a loader's worker is."""
+    identity, _, on_gpu = storage_of(tensor)
+    return bool(identity) and not on_gpu and Tensor.untyped_storage(tensor).is_shared()
+
+
 def walk(top: Any, floor: int) -> Iterator[Any]:
     """Nodes from `top` down to the number `floor`, heading for the oldest first."""
     heap = [(top._sequence_nr(), id(top), top)]
@@ -74,16 +80,21 @@ def reaches(top: Any, floor: int, ceiling: int) -> bool | None:
     return False
 
 
-def weigh(tensor: Tensor, floor: int, nodes_per_step: int) -> tuple[float, float]:
-    """Host and GPU bytes of one step's graph below a tensor: its nodes, and saved tensors that backward left."""
-    nodes = list(islice(walk(node_of(tensor), floor), LONGEST_WALK))
+def weigh(tensors: list[Tensor], floor: int, nodes_per_step: int, stand_for: float) -> tuple[float, float]:
+    """Host and GPU bytes of one step's graph below these: its nodes, and saved tensors that backward left.
+
+    `stand_for` says how many times as many tensors there are.
+    """
+    walks = (walk(node_of(tensor), floor) for tensor in tensors)
+    nodes = list({id(node): node for node in islice(chain.from_iterable(walks), LONGEST_WALK)}.values())
     storages = {
         storage_of(saved)
         for node in nodes
         for saved in _saved(node)
         if is_attached(saved) or not _NEEDS_GRAD(base_of(saved))  # parameters are there anyway
-    } - {storage_of(tensor)}
-    scale = max(1.0, nodes_per_step / len(nodes)) if len(nodes) == LONGEST_WALK else 1.0
+    } - set(map(storage_of, tensors))
+    most = max(1.0, nodes_per_step / len(nodes))
+    scale = most if len(nodes) == LONGEST_WALK else min(most, stand_for)
     host = NODE_BYTES * len(nodes) + sum(size for _, size, on_gpu in storages if not on_gpu)
     return scale * host, scale * sum(size for _, size, on_gpu in storages if on_gpu)
 

@@ -52,7 +52,8 @@ class HostMemoryProbe(Probe):
     def stop(self) -> None:
         """A collection may pause for long, and makes a parent copy pages too. So we run one only at the end."""
         record = self.context.record
-        if record.status == "finished" and record.pile is None and self._grown() > _WORTH_A_COLLECTION:
+        has_ended = record.status == "finished" or (record.crash and record.crash.resource == "host_memory")
+        if has_ended and record.pile is None and self._grown() > _WORTH_A_COLLECTION:
             gc.collect()
         gc.callbacks.remove(self._on_collection)
 

@@ -12,7 +12,7 @@ from typing import Any, Iterable
 import torch
 
 from lightning_gpu_health.leaks import objects
-from lightning_gpu_health.leaks.census import Holding
+from lightning_gpu_health.leaks.census import HOOKS, Holding
 from lightning_gpu_health.leaks.syntax import (
     HOOKING,
     assigned,
@@ -66,6 +66,8 @@ class Target:
     def _named(cls, holding: Holding, attached: bool, chain: bool) -> Target:
         owner = holding.owner
         names = frozenset(name for name in (holding.name, holding.inner_name) if name and name.isidentifier())
+        if holding.name in HOOKS:  # known by the methods that fill it
+            return cls(frozenset(f"register{full}{holding.name[:-1]}" for full in ("", "_full")), None, False, attached)
         # With no path, it stands for a loop's variables.
         is_instance = bool(owner.path) and not issubclass(
             type(owner.value), (type, types.ModuleType, types.FunctionType)
@@ -267,6 +269,8 @@ class _Function:
         values = [*call.args, *(keyword.value for keyword in call.keywords)]
         if self._is_metric(call.func) or (self._is_metric(receiver) and method in ("update", "forward")):
             self._store(call, values, tests, indirect=True)
+        elif method in self.target.names and HOOKING.fullmatch(method):
+            self._store(call, values, tests)
         elif method in ("log", "log_dict"):  # Lightning resets the metrics that it is given
             if any(self._is_metric(part) for value in values for part in (value, *getattr(value, "values", ()))):
                 self._release(tests)

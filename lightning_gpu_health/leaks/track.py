@@ -71,6 +71,7 @@ class Track:
         self.unsure = False  # the walk was too long to prove the chain
         self.graph_bytes: tuple[float, float] | None = None
         self.store: Store | None = None
+        self.shared_store: Store | None = None
         self.metric: str | None = None
         self.single = False
         self._oldest: weakref.ref[Tensor] | None = None
@@ -105,7 +106,8 @@ class Track:
     def update(self, holding: Holding, attached: list[Tensor], level: Level, moment: Moment) -> None:
         self.single = holding.oldest is None
         replaced = self._was_replaced(attached)
-        if not self.chain and 0 < level.attached <= _FEW:
+        is_state = level.attached <= _FEW or level.attached == self.top.attached  # many, as in an average of weights
+        if attached and is_state and not self.chain:
             self._look_for_chain(attached, replaced, level, moment)
         if level.is_above(self.top) or (self.chain and replaced):
             self.longest_pause = max(self.longest_pause, level.step - self.top.step)
@@ -113,7 +115,9 @@ class Track:
             self.rises += 1
             if attached and self.graph_bytes is None:
                 per_step = moment.starts[-1] - moment.starts[-2]
-                self.graph_bytes = graphs.weigh(attached[-1], moment.start_of(attached[-1]) or 0, per_step)
+                newest = attached[-_FEW:] if self.chain else attached[-1:]
+                stand_for = level.attached / len(newest) if self.chain else 1.0
+                self.graph_bytes = graphs.weigh(newest, moment.start_of(attached[-1]) or 0, per_step, stand_for)
         if (self._oldest is None or self._oldest() is None) and holding.oldest is not None and holding.longest > 2:
             self._oldest = weakref.ref(holding.oldest)
 
@@ -138,6 +142,6 @@ class Track:
             if start is not None and start > tag.number:
                 tag.walked = True
                 found = graphs.reaches(graphs.node_of(tensor), tag.number, start)
-                if found is not False:
+                if found or (found is None and level.attached <= _FEW):
                     self.chain, self.first, self.unsure = tag, tag.level, found is None
                     return

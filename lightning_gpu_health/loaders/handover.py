@@ -137,7 +137,7 @@ class Feed:
         self.order, self._seed = None, order.seed
         self._recall()
         if order.workers != self.loader.num_workers:
-            self._pool, error = attempt(lambda: self._hand_over(order))
+            self._pool, error = attempt(lambda: self._hand_over(order), starts_workers=True)
             if error is None:
                 self._num_workers = order.workers
                 return
@@ -189,7 +189,7 @@ class Feed:
     def _new_home(self, indices: Indices) -> Any:
         """The user's workers again. If not even those can start, this process loads the rest of the epoch."""
         twin = twin_of(self.loader, indices, self.loader.num_workers, self._seed + 1, self.loader.timeout)
-        iterator, error = attempt(lambda: start_workers(twin))
+        iterator, error = attempt(lambda: start_workers(twin), starts_workers=True)
         if error is None:
             return iterator
         rest = Indices(chain(indices.pending, indices.source))

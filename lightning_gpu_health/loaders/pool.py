@@ -65,7 +65,7 @@ def start_workers(twin: Any) -> Any:
     """Its iterator. If some of the workers cannot start, the others are not left behind."""
     iterator: Any = object.__new__(dataloader._MultiProcessingDataLoaderIter)
     with collector_paused(), starting_workers(twin):
-        _, error = attempt(lambda: iterator.__init__(twin))
+        _, error = attempt(lambda: iterator.__init__(twin), starts_workers=True)
     if error is not None:
         iterator._shutdown = True
         for worker in getattr(iterator, "_workers", ()):

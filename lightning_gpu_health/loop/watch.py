@@ -27,6 +27,7 @@ from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import Report, Status
 from lightning_gpu_health.record.window import PHASES
 from lightning_gpu_health.session import Session
+from lightning_gpu_health.signals import worker_deaths_postponed
 
 _LOG_EVERY = 50  # steps, as in Lightning
 
@@ -105,6 +106,10 @@ class Watch:
         return steps.phase(name) if steps else nullcontext()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with worker_deaths_postponed(has_failed=error is not None):
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
         session, gates = self._session, self._gates
         is_fine = error is None or (isinstance(error, SystemExit) and not error.code)
         status: Status = "finished" if is_fine else "failed" if isinstance(error, Exception) else "interrupted"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any, Iterable
 
 import torch
@@ -18,7 +19,8 @@ _SIGNS = {
     "shared_memory": r"bus error|(allocate|insufficient) shared memory|/torch_\S*>.*no space left",
     "host_memory": r"(out of|can(not|'t) allocate|not enough) memory|signal: killed|bad_alloc|memoryerror",
 }
-_DEATHS = {-9: " signal: killed", -7: " bus error"}
+_DEATHS = {-9: " worker signal: killed", -7: " worker bus error"}
+_DYING = 0.5  # seconds
 _SPARE_HANDLES = 4
 
 
@@ -37,9 +39,9 @@ class CrashProbe(Probe):
         text = " ".join(
             f"{type(one).__name__} {one}" for one in errors if isinstance(one, (RuntimeError, OSError, MemoryError))
         )
-        if "exited unexpectedly" in text:  # torch names the signal only if its handler has run
-            workers = (one for iterator in self.context.loop.iterators() for one in getattr(iterator, "_workers", ()))
-            text += "".join(_DEATHS.get(worker.exitcode, "") for worker in workers)
+        # torch names the signal only if its handler runs before the worker's connection is missed.
+        if "exited unexpectedly" in text or isinstance(error, (ConnectionError, EOFError, FileNotFoundError)):
+            text += self._deaths()
         resource = next((name for name, sign in _SIGNS.items() if re.search(sign, text.lower())), None)
         resource = "gpu_memory" if isinstance(error, torch.cuda.OutOfMemoryError) else resource
         if resource is not None:
@@ -53,6 +55,13 @@ class CrashProbe(Probe):
         while self._spare:
             with suppress(OSError):
                 os.close(self._spare.pop())
+
+    def _deaths(self) -> str:
+        workers = [one for iterator in self.context.loop.iterators() for one in getattr(iterator, "_workers", ())]
+        ended = wait([worker.sentinel for worker in workers], _DYING) if workers else []
+        for worker in workers:
+            worker.join(_DYING if worker.sentinel in ended else 0)
+        return "".join(_DEATHS.get(worker.exitcode, "") for worker in workers)
 
     def _on_gpu(self, device: torch.device) -> dict[str, float]:
         model = self.context.loop.model

@@ -40,6 +40,7 @@ class Growth:
     was_released: bool = False
     reused: bool = False  # a later backward passes through it
     store: Store = Store()
+    shared_store: Store | None = None  # that of its tensors from a loader's workers, if it has any
 
 
 @dataclass(frozen=True)

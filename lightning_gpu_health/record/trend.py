@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, Sequence
 
 from lightning_gpu_health.record import keys
@@ -9,12 +10,14 @@ from lightning_gpu_health.record.window import Window
 
 _FEWEST_POINTS = 4
 _STEADY = 0.4  # of the mean rate, in each third
+_SLOWING = 0.7  # the last third's rate, of the first's
 
 
 class Trend(NamedTuple):
     rate: float  # a step
     grown: float
     now: float
+    to_come: float = math.inf  # how much more it will grow, if it goes on slowing as it has
 
 
 def _points(windows: Sequence[Window], key: keys.Key, scale: float) -> list[tuple[int, float]]:
@@ -34,9 +37,14 @@ def trend(windows: Sequence[Window], key: keys.Key, scale: float = 1.0) -> Trend
     late = points[min(sum(step < start for step, _ in points), len(points) - _FEWEST_POINTS) :]
     marks = [late[round(third * (len(late) - 1) / 3)] for third in range(4)]
     rate = _slope(late[0], late[-1])
-    if rate <= 0 or any(_slope(*pair) < _STEADY * rate for pair in zip(marks, marks[1:])):
+    first, middle, last = (_slope(*pair) for pair in zip(marks, marks[1:]))
+    if rate <= 0 or min(first, middle, last) < _STEADY * rate:
         return None
-    return Trend(rate, points[-1][1] - min(value for _, value in points), points[-1][1])
+    found = Trend(rate, points[-1][1] - min(value for _, value in points), points[-1][1])
+    if not (first > middle > last and last < _SLOWING * first):
+        return found
+    ratio = math.sqrt(last / first)
+    return found._replace(to_come=(marks[3][1] - marks[2][1]) * ratio / (1 - ratio))
 
 
 def rise(windows: Sequence[Window], key: keys.Key, scale: float = 1.0) -> Trend | None:

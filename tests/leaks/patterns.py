@@ -572,6 +572,16 @@ class FrozenCopy(Keeps):
             frozen.mul_(0.9).add_(live, alpha=0.1)  # leak
 
 
+@leaks("model.table")
+class AverageOfManyWeights(Keeps):
+    def prepare(self):
+        self.table = {str(layer): torch.zeros(16, 8) for layer in range(100)}
+
+    def keep(self, loss, predictions):
+        for average in self.table.values():
+            average.lerp_(self.net[0].weight, 0.01)  # leak
+
+
 @innocent(NOTE)
 class WhileAFlagIsSet(Keeps):
     calibrating = True

@@ -1,14 +1,22 @@
+import os
 import shutil
+import signal
 import sys
+import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import torch
 from click.testing import CliRunner
 
+from lightning_gpu_health import GpuHealth
 from lightning_gpu_health.cli.main import main
+from lightning_gpu_health.measure import machine
+from lightning_gpu_health.measure.crash import CrashProbe
 from lightning_gpu_health.record.files import load_report
-from tests.support.training import ROOT, Model, finding, fit, flat, python
+from tests.support.marked import marked, named
+from tests.support.training import ROOT, Model, finding, fit, flat, loader, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's limits")
 
@@ -50,3 +58,73 @@ def test_batches_that_will_not_fit_into_shared_memory(monkeypatch, size):
     if report.warnings:
         found = finding(report, "resource_low")
         assert (found.evidence["used"], found.evidence["limit"], "--shm-size" in found.fix) == (64e6, 64e6, True)
+
+
+def spare_handles(monkeypatch, count):
+    limit = len(os.listdir("/proc/self/fd")) + count
+    monkeypatch.setattr(machine, "open_files_limit", lambda: limit)
+    return limit
+
+
+def test_the_line_that_keeps_handles_is_told_from_its_neighbours(monkeypatch):
+    class Keeps(Model):
+        def loss(self, batch):
+            self.doubled.append(2 * batch)
+            self.kept["sum"].append(batch.repeat(20, 1))
+            self.kept["batch"].append(batch.cpu())  # cause
+            return super().loss(batch)
+
+    model = Keeps()
+    model.doubled, model.kept = [], {"sum": [], "batch": []}
+    spare_handles(monkeypatch, 900)
+    data = torch.utils.data.DataLoader([torch.ones(4, 8)] * 5000, batch_size=None, num_workers=1)
+    found = finding(fit(model, data, max_steps=120), "resource_low")
+    model.kept.clear()
+    assert (found.severity, found.evidence["holder"], named(found)) == ("warning", "model.kept", marked(Keeps))
+
+
+@pytest.mark.parametrize(("spare", "warns"), [(1000, False), (130, True)])
+def test_files_without_a_holder_are_a_warning_from_half_of_the_limit(clock, monkeypatch, spare, warns, capsys):
+    class Opens(Model):
+        def work(self):
+            shards.enter_context(open(os.devnull))  # noqa: SIM115
+
+    spare_handles(monkeypatch, spare)
+    with ExitStack() as shards:
+        found = finding(fit(Opens(), loader(5000), max_steps=110), "resource_low")
+    assert (found.is_warning, "so far (step" in capsys.readouterr().out) == (warns, warns)
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_the_error_of_a_signal_handler_is_not_taken_for_ours():
+    def time_out(number, frame):
+        raise TimeoutError("the user's")
+
+    before = signal.signal(signal.SIGUSR2, time_out)
+    try:
+        with pytest.raises(TimeoutError, match="the user's"):
+            fit(Model(), loader(20), health=GpuHealth(batch_size_fn=lambda batch: signal.raise_signal(signal.SIGUSR2)))
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_a_worker_that_is_missed_before_torch_hears_of_its_death(monkeypatch):
+    """Its connection breaks first, and the signal then arrives while the report is being made."""
+
+    class Misses(Model):
+        def work(self):
+            if self.global_step == 5:
+                raise ConnectionResetError("the first error")
+
+    def see_error(probe, error, see=CrashProbe.see_error):
+        os.kill(probe.context.loop.iterators()[0]._workers[0].pid, signal.SIGKILL)
+        time.sleep(0.3)
+        see(probe, error)
+
+    monkeypatch.setattr(CrashProbe, "see_error", see_error)
+    health, data = GpuHealth(), torch.utils.data.DataLoader([torch.ones(4, 8)] * 50, batch_size=None, num_workers=1)
+    with pytest.raises(ConnectionResetError, match="the first error"):
+        fit(Misses(), data, health=health)
+    assert "worker was killed" in finding(health.report, "crash").message
+    assert all(probe.status != "failed" for probe in health.report.probes.values())

@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpu_health import GpuHealth
 from lightning_gpu_health.leaks.containers import Containers
+from lightning_gpu_health.leaks.graphs import NODE_BYTES
 from lightning_gpu_health.measure import machine
+from tests.leaks.patterns import AverageOfManyWeights
 from tests.support.marked import marked, named
 from tests.support.training import Model, Recorder, finding, fit, loader, real_time, warned
 
@@ -108,6 +110,19 @@ class InABuffer(Holds):
         self.kept.write(block())  # cause
 
 
+class InAText(Holds):
+    container = io.StringIO
+
+    def keep(self):
+        self.kept.write("a" * 2 * MB)  # cause
+
+
+class InHooks(Holds):
+    def keep(self):
+        mask = block()
+        self.net[0].register_forward_hook(lambda *args: mask.fill(0))  # cause
+
+
 class InAnArray(Holds):
     container = functools.partial(np.ones, 40 * MB, np.uint8)  # so large that it is mapped
 
@@ -127,7 +142,8 @@ class InALambdaCallback(Holds):
 @pytest.mark.parametrize(
     ("kind", "holder"),
     [
-        *((kind, "model.kept") for kind in (InAList, BesideNumbers, ByClass, InABuffer)),
+        *((kind, "model.kept") for kind in (InAList, BesideNumbers, ByClass, InABuffer, InAText)),
+        (InHooks, "model.net.0._forward_hooks"),
         pytest.param(InAnArray, "model.kept", marks=pytest.mark.slow),
         (InAQueue, "model.kept.queue"),
         (InAGlobal, f"{__name__}.KEPT"),
@@ -142,6 +158,24 @@ def test_what_is_kept_is_named(clock, kind, holder, capsys):
     assert (found.evidence["holder"], named(found)) == (holder, marked(kind))
     assert found.evidence["bytes_per_step"] == pytest.approx(2 * MB, rel=0.25)
     assert capsys.readouterr().out.count("so far (step") == (kind is not InACache)  # a cache may level off
+
+
+def test_a_cache_whose_growth_slows_is_taken_to_level_off(clock):
+    class Draws(Holds):
+        container, draws = dict, np.random.default_rng(0)
+
+        def keep(self):
+            for key in self.draws.integers(1500, size=25):
+                if key not in self.kept:
+                    self.kept[key] = block(0.3)
+
+    (found,) = (one for one in fit(Draws(), loader(5000)).findings if one.code == "host_memory_growth")
+    assert (found.severity, found.evidence["holder"]) == ("note", "model.kept")
+
+
+def test_an_average_of_many_weights_is_weighed_whole(clock):
+    found = finding(fit(AverageOfManyWeights(), loader(100)), "graph_leak")
+    assert found.evidence["bytes_per_step"] == pytest.approx(100 * NODE_BYTES, rel=0.25)
 
 
 def test_growth_that_an_epoch_might_have_ended_is_announced_once_it_has_outlived_three(clock, capsys):
