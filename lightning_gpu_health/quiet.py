@@ -14,7 +14,7 @@ class Muffled:
     def __init__(self, pattern: str, heard: Callable[[], object] = int) -> None:
         self._pattern, self._heard = re.compile(pattern), heard
         self._entry: Any = ("ignore", self, Warning, None, 0)
-        self._filters: Any = []
+        self._lists: list[Any] = []  # catch_warnings swaps the list for a copy
 
     def match(self, text: str) -> bool:
         if self._pattern.search(text):
@@ -26,12 +26,18 @@ class Muffled:
     def is_first(self) -> bool:
         return bool(warnings.filters) and warnings.filters[0] is self._entry
 
-    def __enter__(self) -> None:
-        self._filters = warnings.filters
-        self._filters.insert(0, self._entry)
+    def go_first(self) -> None:
+        filters: Any = warnings.filters
+        with suppress(ValueError):
+            filters.remove(self._entry)
+        filters.insert(0, self._entry)
+        self._lists.append(filters)
+
+    __enter__ = go_first
 
     def __exit__(self, *error: object) -> None:
-        both: Any = self._filters, warnings.filters
-        for filters in both:
+        self._lists.append(warnings.filters)
+        for filters in self._lists:
             with suppress(ValueError):
                 filters.remove(self._entry)
+        self._lists.clear()

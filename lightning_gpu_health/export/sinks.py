@@ -73,7 +73,7 @@ class TerminalSink(Sink):
 
     def announce(self, report: Report, new: Sequence[Finding]) -> None:
         for finding in new:
-            self._shown[finding.key, finding.fix] = report.wall_seconds
+            self._shown[finding.key, finding.message, finding.fix] = report.wall_seconds
             terminal.show(terminal.during_training(finding, report))
 
     def conclude(self, ending: Ending) -> None:
@@ -83,7 +83,7 @@ class TerminalSink(Sink):
         if self._always or report.findings or report.workers.changes:
             shown = self._shown.items()
             just_said = [said for said, moment in shown if report.wall_seconds - moment < _STILL_ON_SCREEN]
-            above = [one for one in report.warnings if (one.key, one.fix) in just_said]
+            above = [one for one in report.warnings if (one.key, one.message, one.fix) in just_said]
             terminal.show(terminal.summary(report, ending.path, above=above))
         if self._always and ending.path is None:
             self.say("the report was not saved, so any report in its folder is an earlier one; see the warning above")

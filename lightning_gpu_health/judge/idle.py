@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import replace
-from statistics import fmean
-from typing import Iterator, Sequence
+from statistics import mode
+from typing import Iterator, NamedTuple, Sequence
 
 from lightning_gpu_health.judge import thresholds, untraced
 from lightning_gpu_health.judge.costs import Cost, Evidence
@@ -21,11 +22,14 @@ from lightning_gpu_health.record.places import Place, Site, ranked
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.record.window import Window, merge, split
 
+_UPLOADS = re.compile(r"""\.cuda\(|\.to\((?!["']cpu)[^)]*(device|cuda)|torch\.(as_)?tensor\(.*device=""")
 _FIXES = {
-    "sync": "keep the value on the device, and read it less often or after the step's last launch",
-    "bar": "drop prog_bar=True, or redraw less often with TQDMProgressBar(refresh_rate=50)",
+    "sync": "keep the value on the device and read it less often, or do the work that follows with torch on the device",
+    "upload": "make the tensor once, as a buffer, or copy it from pinned memory with non_blocking=True",
+    "bar": "drop prog_bar=True, or show only the epoch's mean, with on_step=False and on_epoch=True",
     "host_work": "do this work in the loader's workers or with torch on the device, or less often",
-    "loop": "replace the loop with one operation on the whole tensor; over parameters, with torch._foreach_*",
+    "loop": "replace the loop with one operation on the whole tensor; over parameters, with torch._foreach_*; "
+    "if each round needs the one before, use torch.compile or a CUDA graph",
     "optimizer": "give the optimizer fused=True, or foreach=True",
     "launches": 'use torch.compile(model, mode="reduce-overhead"); or a larger batch, which changes what is learned',
     "unknown": "remove .item(), .cpu() and CPU work from the step and its hooks; for many small kernels, "
@@ -42,8 +46,8 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     whole, environment = evidence.whole, evidence.environment
     longest = evidence.record.timeline.longest_steps(thresholds.PAUSES + 1)
     pauses = sum(seconds - longest[-1] for seconds in longest)
-    idle, waits = _traced(evidence, pauses)
-    reading, traced = driver_busy(whole, environment), sum(idle.values()) / max(whole.wall - pauses, 1e-9)
+    by_site, waits, after_waits = _traced(evidence, pauses)
+    reading, traced = driver_busy(whole, environment), sum(by_site.values()) / max(whole.wall - pauses, 1e-9)
     is_shared = whole.peaks.get(keys.GPU_PROCESSES, 0) > 1 or unexplained_busy(whole, environment, reading)
     cost = _by_the_driver(evidence, pauses)
     summary = f"the driver reads {units.percent(reading or 0)}"
@@ -51,10 +55,10 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
         cost, summary = Cost(traced * (whole.wall - pauses), whole.wall, whole.steps, traced), "by traced steps"
     if cost is None or cost.seconds < thresholds.SMALLEST_COST * whole.steps:
         return
-    idle = _with_their_backward(idle)
+    idle = _with_their_backward(by_site)
     if sum(idle.values()) >= cost.seconds / 3:
         cause, exposed = _cause(idle, waits), ranked(idle)
-        blame = Blame(ranked(waits) if cause == "sync" else exposed)
+        blame = Blame(ranked(after_waits if any(after_waits.values()) else waits) if cause == "sync" else exposed)
         in_validation = sum(time for site, time in idle.items() if site.phase == "validation") > cost.seconds / 2
         phase = "validation" if in_validation else "step"
     else:
@@ -69,18 +73,26 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
 
 def _remark(cause: str, blame: Blame, exposed: Sequence[Place]) -> str:
     if cause == "sync":
-        work = next((f"{one.function} (line {one.line})" if one.file else one.call for one in exposed), "the host")
-        return (
-            f"; {'this line waits' if blame.leader else 'several lines wait'} for the GPU, which then waits for {work}"
-        )
+        leader = blame.leader
+        who = "several lines wait" if leader is None else f"{'this line' if leader.file else leader.call} waits"
+        return f"; {who} for the GPU, which then waits for {_name(exposed[0], leader) if exposed else 'the host'}"
     doing = {"launches": "; the host launches many small kernels", "host_work": "; the host works"}
     return doing.get(cause, "") + blame.remark()
+
+
+def _name(work: Place, leader: Place | None) -> str:
+    if not work.file or (leader and work.key == leader.key):
+        return "the host" if work.file else str(work.call)
+    function = (work.function or "").partition(".<")[0]
+    return f"line {work.line}" if function.startswith("<") else f"{function} (line {work.line})"
 
 
 def _fix(cause: str, blame: Blame, evidence: Evidence) -> str:
     leader = blame.leader
     if cause == "sync" and blame.places[0].call == "the progress bar":
         return _FIXES["bar"]
+    if cause == "sync" and leader and _UPLOADS.search(evidence.record.profile.texts.get(leader.key, "")):
+        return _FIXES["upload"]
     if cause == "launches" and leader and leader.call == "the optimizer":
         return _FIXES["optimizer"]
     is_loop = cause == "launches" and leader and any(leader.key in trace.loops for trace in evidence.record.traces)
@@ -105,30 +117,50 @@ def _cause(idle: dict[Site, float], waits: dict[Site, float]) -> str:
     return "launches" if launching > sum(idle.values()) / 2 else "host_work"
 
 
-def _traced(evidence: Evidence, pauses: float) -> tuple[dict[Site, float], dict[Site, float]]:
-    """The seconds of the run in which the device was idle, and in which the host waited, by site.
+class _Traced(NamedTuple):
+    """Seconds of the run, by site, as in a StepTrace."""
 
-    Tracing slows the host, which could expose work that is usually hidden. It leaves the device's own time as it is. So
-    no more is blamed than the usual step takes beyond that.
+    idle: defaultdict[Site, float]
+    waits: defaultdict[Site, float]
+    exposed: defaultdict[Site, float]
+
+
+def _traced(evidence: Evidence, pauses: float) -> _Traced:
+    """Tracing slows the host, which could expose work that is usually hidden. It leaves the device's own time as it is.
+
+    So no more is blamed than the usual step takes beyond that.
     """
-    idle: defaultdict[Site, float] = defaultdict(float)
-    waits: defaultdict[Site, float] = defaultdict(float)
-    whole = evidence.whole
+    found = _Traced(defaultdict(float), defaultdict(float), defaultdict(float))
+    whole, ever = evidence.whole, merge(evidence.record.timeline.windows)
+    validating = whole.total(keys.VALIDATION_STEP)
+    # The host counts the batches, and may be many steps ahead of the window that the device has got to.
+    validated = ever.total(keys.VALIDATION_BATCHES) * validating / (ever.total(keys.VALIDATION_STEP) or 1.0)
     for kind, count, seconds in (
-        ("step", whole.steps, _in_step(whole) - whole.total(keys.VALIDATION_STEP) - pauses),
-        ("validation", whole.total(keys.VALIDATION_BATCHES), whole.total(keys.VALIDATION_STEP)),
+        ("step", whole.steps, _in_step(whole) - validating - pauses),
+        ("validation", validated, validating),
     ):
-        traces = _without_worst([one for one in evidence.record.traces if one.kind == kind])
-        seen = sum(sum(one.idle.values()) for one in traces)
-        if len(traces) < thresholds.FEWEST_TRACES or not seen or evidence.environment.other_streams:
+        traces = _weighted([one for one in evidence.record.traces if one.kind == kind], count)
+        seen = sum(batches * sum(one.idle.values()) for one, batches in traces)
+        if not seen or evidence.environment.other_streams:
             continue
-        lost = min(seen / len(traces) * count, max(0.0, seconds - count * fmean(one.busy for one in traces)))
-        for one in traces:
-            for site, amount in one.idle.items():
-                idle[site] += amount * lost / seen
-            for site, amount in one.waits.items():
-                waits[site] += amount * count / len(traces)
-    return idle, waits
+        share = min(1.0, max(0.0, seconds - sum(batches * one.busy for one, batches in traces)) / seen)
+        for one, batches in traces:
+            parts = (one.idle, share), (one.waits, 1.0), (one.exposed, share)
+            for total, (amounts, scale) in zip(found, parts):
+                for site, amount in amounts.items():
+                    total[site] += amount * batches * scale
+    return found
+
+
+def _weighted(traces: Sequence[StepTrace], batches: float) -> list[tuple[StepTrace, float]]:
+    """The traces that count, each with the number of batches that it stands for."""
+    usual = _without_worst([one for one in traces if not one.period])
+    period = mode([one.period for one in traces if one.period] or [0])
+    long = _without_worst([one for one in traces if one.period == period > 0])
+    if len(usual) < thresholds.FEWEST_TRACES:
+        return []
+    rare = batches / period if long else 0.0
+    return [*((one, (batches - rare) / len(usual)) for one in usual), *((one, rare / len(long)) for one in long)]
 
 
 def _without_worst(traces: Sequence[StepTrace]) -> list[StepTrace]:

@@ -9,6 +9,7 @@ from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter
 from lightning_gpu_health.judge.lines import Blame
 from lightning_gpu_health.judge.patterns import cheaper_loading
 from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase
+from lightning_gpu_health.judge.untraced import waits_for_the_device
 from lightning_gpu_health.record import keys, places, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
@@ -80,6 +81,15 @@ def slow_logger(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_logger", "logging", message, cost.per_step(), fix, blame, name=name)
 
 
+def _hook_fix(hook: str, blame: Blame, evidence: Evidence) -> str:
+    if evidence.environment.device_clock and waits_for_the_device(blame):
+        return (
+            f"{hook} waits for the GPU, so the work after that is not hidden behind queued kernels: "
+            "keep the values on the device, and read them less often, as at the epoch's end"
+        )
+    return f"do the work in {hook} less often, or in another thread or process"
+
+
 @rule()
 def slow_callback(evidence: Evidence) -> Iterator[Finding]:
     for name, hook, cost, blame in _named(evidence, keys.CALLBACK, "callbacks"):
@@ -89,7 +99,7 @@ def slow_callback(evidence: Evidence) -> Iterator[Finding]:
         elif name in bar[:1] and "TQDMProgressBar" in bar:
             fix = f"redraw less often: {name}(refresh_rate=50)"
         else:
-            fix = f"do the work in {name}.{hook} less often, or in another thread or process"
+            fix = _hook_fix(f"{name}.{hook}", blame, evidence)
         message = f"{waiter(evidence.environment)} waits for the callback {name}"
         summary = f"{cost.in_all()}, mostly in {hook}"
         yield cost.finding("slow_callback", "callbacks", message, summary, fix, blame, name=name, hook=hook)
@@ -98,7 +108,7 @@ def slow_callback(evidence: Evidence) -> Iterator[Finding]:
 @rule()
 def slow_hook(evidence: Evidence) -> Iterator[Finding]:
     for hook, _, cost, blame in _named(evidence, keys.HOOK, "callbacks"):
-        fix = f"do the work in {hook} less often, or in another thread or process"
+        fix = _hook_fix(hook, blame, evidence)
         if hook == "on_before_batch_transfer":
             fix = "move its work into the data set or collate_fn, where workers can do it"
         message = f"{waiter(evidence.environment)} waits for the hook {hook}"

@@ -18,9 +18,9 @@ def recompiles(evidence: Evidence) -> Iterator[Finding]:
     if found.gave_up or (found.steps >= thresholds.RECOMPILES and found.reason):
         share = min(1.0, seconds / whole.wall) if whole.wall else 0.0
         is_over = evidence.record.steps > 2 * found.latest and share < thresholds.WARNING_SHARE
-        times = f"{units.count(found.steps or found.count, 'time')}" + (
-            f", for {units.duration(seconds)}" if seconds else ""
-        )
+        count = min(found.steps, found.count) if found.gave_up and found.steps else found.steps or found.count
+        times = units.count(count, "time") + (f", for {units.duration(seconds)}" if seconds else "")
+        times += f", and gave up in step {found.gave_up_at:,}" if found.gave_up_at else ""
         is_shape = any(word in (found.reason or "") for word in ("size", "shape", "stride"))
         fix = "pad or bucket the inputs to a few shapes, or pass dynamic=True to torch.compile"
         yield Finding(
@@ -32,10 +32,11 @@ def recompiles(evidence: Evidence) -> Iterator[Finding]:
             {
                 "summary": f"it compiled again {times}; the guard that failed last: {found.reason}",
                 "phase": "step",
-                "count": found.steps or found.count,
+                "count": count,
                 "seconds": seconds,
                 "reason": found.reason,
                 "gave_up": found.gave_up,
+                "gave_up_at_step": found.gave_up_at,
                 "file": found.file,
                 "line": found.line,
             },

@@ -10,10 +10,8 @@ from lightning_gpu_health.judge.lines import Blame, shares_of
 from lightning_gpu_health.record import keys
 from lightning_gpu_health.record.places import COLLECTIVE, COLLECTOR, Place
 
-_WAITS = re.compile(
-    r"""\.(item|cpu|tolist|nonzero|synchronize)\(|\.to\(["']cpu|\bfloat\(\w+\)"""
-    r"|^(if|elif|assert)\b(?!.*\bin\b)|torch\.(as_)?tensor\(.*device"
-)
+_READS = re.compile(r"""\.(item|cpu|tolist|nonzero|synchronize)\(|\.to\(["']cpu""")
+_WAITS = re.compile(_READS.pattern + r"|\bfloat\(\w+\)|^(if|elif|assert)\b(?!.*\bin\b)|torch\.(as_)?tensor\(.*device")
 _ON_THE_HOST = re.compile(r"\b(np|numpy|cv2|time|json|pickle)\.")
 
 
@@ -35,6 +33,12 @@ def explain(evidence: Evidence, idle: float, busy: float) -> tuple[str, Blame, s
             cause = "host_work" if is_on_host else "sync" if first in dict(waits) else "unknown"
             return cause, Blame(shares_of(exposed), samples), phase
     return "unknown", Blame(), "step"
+
+
+def waits_for_the_device(blame: Blame) -> bool:
+    """By the text of its first line."""
+    first = blame.places[0] if blame.places else None
+    return bool(first and _READS.search(blame.texts.get(first.key, "").partition("#")[0]) and _may_be_torch(first))
 
 
 def _in_steps(evidence: Evidence) -> Iterator[tuple[str, list[tuple[Place, float]], float]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_gpu_health.record.window import Window
 _TIMERS = ("_compile.compile_inner", "_compile.<locals>.compile_inner", "_compile")  # by torch's version
 _LIMIT = re.compile(r"(recompile|cache.size).limit", re.IGNORECASE)
 _GUARDS_LINE = re.compile(r"# ([^#\n]+?):(\d+) in \S+")
+_VERSION = re.compile(r"^\d+/(\d+): ")
 _MOST_SHAPES = 1000
 
 
@@ -48,6 +50,8 @@ class CompilerProbe(Probe):
         record, times = self.context.record, _compile_times()
         if len(times) != self._seen:
             new, self._seen = times[self._seen :], len(times)
+            if record.compiles.gave_up_at is None and _limits_reached() > self._before[1]:
+                record.compiles = replace(record.compiles, gave_up_at=record.steps)
             if record.steps > WARMUP_STEPS and new:
                 self._seconds += sum(new)
                 record.compiles = replace(record.compiles, steps=record.compiles.steps + 1, latest=record.steps)
@@ -66,7 +70,8 @@ class CompilerProbe(Probe):
         code = max(new, key=lambda one: len(new[one]), default=None)
         if code is None or not new[code]:
             return
-        text = str(getattr(new[code][-1], "reason", new[code][-1]))
+        attempts, text = _attempts([str(getattr(failure, "reason", failure)) for failure in new[code]])
+        gave_up = _limits_reached() > self._before[1]
         lines = [(file, int(line)) for file, line in _GUARDS_LINE.findall(text)] + [
             (code.co_filename, code.co_firstlineno)
         ]
@@ -76,11 +81,11 @@ class CompilerProbe(Probe):
             (pair for pair in lines if package(pair[0]) == USER and record.profile.text(*pair)), (None, None)
         )
         # What follows a "#" is the user's source, which a report must not hold.
-        reason = re.sub(r"^\d+/\d+: ", "", text.strip().partition("\n")[0].partition("#")[0].strip())[:200]
+        reason = _VERSION.sub("", text.strip().partition("\n")[0].partition("#")[0].strip())[:200]
         record.compiles = replace(
             record.compiles,
-            count=len(new[code]),
-            gave_up=_limits_reached() > self._before[1],
+            count=max(1, attempts - gave_up),
+            gave_up=gave_up,
             reason=reason,
             file=file,
             line=line,
@@ -93,8 +98,18 @@ class CompilerProbe(Probe):
         return any(isinstance(layer, torch.nn.modules.conv._ConvNd) for layer in (model.modules() if model else ()))
 
 
+def _attempts(reasons: list[str]) -> tuple[int, str]:
+    """How often a function was to be compiled again, and why its newest version did not do.
+
+    Each time, torch gives a reason for every version so far. Old releases give one in all, with no number.
+    """
+    versions = [int(found[1]) if (found := _VERSION.match(reason)) else 0 for reason in reasons]
+    newest = max(reversed(range(len(reasons))), key=versions.__getitem__)
+    return max(Counter(versions).values()), reasons[newest]
+
+
 def _failures() -> dict[Any, list[Any]]:
-    """By function, one entry for each time that it was compiled again."""
+    """The guards that have failed, by function."""
     found = dict(dynamo.guard_failures) if (dynamo := _dynamo()) else {}
     return {code: list(failed) for code, failed in found.items()}
 

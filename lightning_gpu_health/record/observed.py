@@ -87,10 +87,11 @@ class StepTrace:
     """One traced batch, in seconds: the device's work, its idle time, and the host's waits for it."""
 
     kind: str  # "step" or "validation"
-    step: int
+    period: int  # it stands for the long batches that come at this interval; if 0, for the others
     busy: float
     idle: dict[Site, float]  # the part says whether the host was launching
     waits: dict[Site, float]
+    exposed: dict[Site, float]  # the idle time again, by the wait that came last before it
     loops: frozenset[str] = frozenset()  # the keys of the places that ran many times
 
 
@@ -98,8 +99,9 @@ class StepTrace:
 class Compiles:
     steps: int = 0  # after warm-up, in which something was compiled
     latest: int = 0
-    count: int = 0  # failed guards of the function that had the most, in warm-up too
+    count: int = 0  # how often the function with the most failed guards was compiled again, in warm-up too
     gave_up: bool = False
+    gave_up_at: int | None = None  # the step
     reason: str | None = None
     file: str | None = None
     line: int | None = None

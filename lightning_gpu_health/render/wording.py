@@ -102,7 +102,9 @@ def remarks(report: Report) -> list[str]:
     if report.busy_source == "host" and environment.device_type != "cpu":
         said.append("Times are the host's: queued work may be charged to a later phase.")
     elif report.busy_source == "cuda_events":
-        said.append("Without the driver's readings, idle time inside the step cannot be seen.")
+        is_traced = "step traces" in report.probes and report.probes["step traces"].status == "on"
+        seen = "is estimated from a few traced steps" if is_traced else "cannot be seen"
+        said.append(f"Without the driver's readings, idle time inside the step {seen}.")
     steady = merge(report.timeline.steady)
     reading = figures.driver_busy(steady, environment)
     if reading and figures.unexplained_busy(steady, environment, reading):
@@ -112,7 +114,7 @@ def remarks(report: Report) -> list[str]:
         short
         and long
         and long >= max(_BURSTY * short, 0.005)
-        and not report.warnings
+        and not any(one.is_warning or one.code == "idle_in_step" for one in report.findings)
         and (report.busy_fraction or 0) >= 0.8
     ):
         span = f"{units.number(1000 * short)} to {units.number(1000 * long)} ms"

@@ -76,6 +76,7 @@ def test_a_sync_that_exposes_host_work(kind, monkeypatch):
     found = finding(run(Plants(plant)), "idle_in_step")
     assert (found.evidence["cause"], named(found)) == ("sync", (__file__, SYNCS[kind].__code__.co_firstlineno))
     assert (found.evidence["places"][1]["file"], found.evidence["places"][1]["line"]) == marked(plant)
+    assert ("pinned" in found.fix) == (kind in ("torch.tensor", "a blocking copy", "a large pageable copy"))
 
 
 def test_a_sync_in_a_gradient_hook():
@@ -87,6 +88,43 @@ def test_a_sync_in_a_gradient_hook():
     model.net[0].weight.register_hook(hook)
     found = finding(run(model), "idle_in_step")
     assert (found.evidence["cause"], named(found)) == ("sync", marked(hook))
+
+
+def test_a_rare_sync_is_told_from_a_frequent_one_that_costs_nothing(monkeypatch):
+    def plant(batch):
+        kernel(0.01)
+        batch.sum().item()
+        kernel(0.01)
+        if model.global_step % 15 == 14:
+            batch.cpu()  # cause
+            time.sleep(0.15)
+
+    monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
+    model = Plants(plant)
+    found = finding(run(model, 130), "idle_in_step")
+    assert (found.severity, found.evidence["cause"], named(found)) == ("warning", "sync", marked(plant))
+
+
+def test_a_sync_is_heard_after_the_step_has_changed_the_warning_filters():
+    def plant(batch):
+        kernel(0.03)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            batch.cpu()  # cause
+        time.sleep(0.02)
+
+    found = finding(run(Plants(plant)), "idle_in_step")
+    assert (found.evidence["cause"], named(found)) == ("sync", marked(plant))
+
+
+def test_a_hook_that_waits_is_told_to_keep_its_values_on_the_device():
+    class Scores(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            outputs["loss"].cpu()  # cause
+            time.sleep(0.012)
+
+    found = finding(fit_on_gpu(Scores(0.04, kernel), pinned(56)), "slow_hook")
+    assert (named(found), "waits for the GPU" in found.fix) == (marked(Scores), True)
 
 
 def waits_behind_hidden_work(batch):
@@ -186,7 +224,10 @@ def test_healthy_twins(plant, monkeypatch):
     assert run(Plants(plant)).warnings == []
 
 
-def test_a_progress_bar_that_waits():
+@pytest.mark.parametrize("has_bar", [True, False])
+def test_a_value_for_the_progress_bar(has_bar):
+    """Lightning reads it from the device, whether or not a bar shows it."""
+
     class Shows(Model):
         def training_step(self, batch, batch_idx):
             time.sleep(0.02)
@@ -195,7 +236,7 @@ def test_a_progress_bar_that_waits():
             self.log("loss", loss, prog_bar=True)  # cause
             return loss
 
-    found = finding(fit_on_gpu(Shows(), pinned(56), enable_progress_bar=True), "idle_in_step")
+    found = finding(fit_on_gpu(Shows(), pinned(56), enable_progress_bar=has_bar), "idle_in_step")
     assert (found.evidence["cause"], named(found), "prog_bar" in found.fix) == ("sync", marked(Shows), True)
 
 
@@ -212,6 +253,21 @@ def test_host_work_in_validation():
         "host_work",
         marked(Scores),
     )
+
+
+def test_validation_that_begins_while_the_device_is_many_steps_behind(monkeypatch):
+    class Scores(Model):
+        def validation_step(self, batch, batch_idx):
+            kernel(0.01)
+            batch.cpu()
+            time.sleep(0.02)
+
+    monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
+    health = GpuHealth()
+    trainer(health, accelerator="cuda", max_epochs=2).fit(Scores(0.02, kernel), pinned(30), pinned(30))
+    validating, training = 60 * 0.03, 50 * 0.02
+    truth = 2 / 3 * validating / (validating + training)
+    assert finding(health.report, "idle_in_step").lost_fraction == pytest.approx(truth, abs=0.07)
 
 
 def test_filters_and_the_debug_mode_stay_the_users_and_a_capture_survives(capfd):

@@ -29,7 +29,9 @@ def _fresh():
 @pytest.mark.parametrize(("size", "gave_up"), [(lambda n: 2 + n // 12, False), (lambda n: 2 + n, True)])
 def test_shapes_that_keep_changing(size, gave_up):
     found = finding(fit(Compiles(size), loader(70)), "recompiles")
-    assert (found.evidence["gave_up"], found.evidence["count"] >= 5) == (gave_up, True)
+    assert (found.evidence["gave_up"], found.evidence["count"]) == (gave_up, 7 if gave_up else 5)
+    assert found.evidence["gave_up_at_step"] == (9 if gave_up else None)
+    assert found.evidence["reason"].endswith("expected 9, actual 10" if gave_up else "expected 6, actual 7")
     assert "size mismatch" in found.evidence["reason"] and "dynamic=True" in found.fix
     file, line = marked(Compiles)
     assert (found.evidence["file"], found.evidence["line"] - line in (0, 1)) == (file, True)

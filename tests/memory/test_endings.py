@@ -77,7 +77,7 @@ def test_the_line_that_keeps_handles_is_told_from_its_neighbours(monkeypatch):
     model = Keeps()
     model.doubled, model.kept = [], {"sum": [], "batch": []}
     spare_handles(monkeypatch, 900)
-    data = torch.utils.data.DataLoader([torch.ones(4, 8)] * 5000, batch_size=None, num_workers=1)
+    data = torch.utils.data.DataLoader([torch.ones(8)] * 20_000, batch_size=4, num_workers=1)
     found = finding(fit(model, data, max_steps=120), "resource_low")
     model.kept.clear()
     assert (found.severity, found.evidence["holder"], named(found)) == ("warning", "model.kept", marked(Keeps))

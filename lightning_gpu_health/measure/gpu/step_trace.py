@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import random
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from statistics import median, mode
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from lightning_gpu_health.guard import Unavailable
 from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.compiler import has_compiled
+from lightning_gpu_health.measure.gpu.trace_schedule import TraceSchedule
 from lightning_gpu_health.measure.gpu.tracer import LOOP_HITS, Mark, Tracer, site_of
 from lightning_gpu_health.measure.probe import Context, Probe
 from lightning_gpu_health.record import keys
@@ -21,7 +21,6 @@ from lightning_gpu_health.record.places import Profile, Site
 from lightning_gpu_health.record.timeline import WARMUP_STEPS
 from lightning_gpu_health.record.window import Window
 
-_EARLY_TRACES, _SHORTEST_GAP, _LONGEST_GAP = 8, 4, 1000  # the gaps are in batches
 _KEPT = 24  # traces of each kind
 _CAUGHT_UP = 0.00015  # seconds; a device that is this close behind the host has nothing queued
 _BRIEF_WAIT = 0.0005  # is the round trip to an idle device
@@ -40,34 +39,36 @@ class StepTraceProbe(Probe):
         ranks = torch.distributed
         if ranks.is_available() and ranks.is_initialized() and "gloo" in str(ranks.get_backend()):
             raise Unavailable("Gloo's own threads wait for the device, and torch would print a warning for each")
-        self.context, self._jitter = context, random.Random(0)
-        self._batches: Counter[str] = Counter()
-        self._traced: Counter[str] = Counter()
-        self._due = {"step": WARMUP_STEPS + 2, "validation": 3}
+        self.context = context
+        self._schedules = {"step": TraceSchedule(WARMUP_STEPS + 2), "validation": TraceSchedule(3)}
         self._kind, self._validated = "step", 0
+        self._began: float | None = None  # of the batch under way, unless it is traced
+        self._seconds: dict[str, float | None] = dict.fromkeys(self._schedules)  # of each kind's last batch
         self._tracer: Tracer | None = None  # until its events have been read
-        self._traced_kind = "step"
+        self._traced = "step", 0  # its kind and its period
         self._events: list[Any] = []
 
     def begin_fetch(self, phase: str) -> None:
+        kind = "validation" if phase == "validation" else "step"
+        if self._began is not None and kind == self._kind:
+            self._seconds[kind] = self.context.clock.since - self._began
         if self._tracer is not None:
             self._tracer.stop()
             self._read(self._tracer)
-        self._kind = "validation" if phase == "validation" else "step"
+        self._kind = kind
 
     def end_fetch(self) -> None:
         kind, context = self._kind, self.context
-        self._batches[kind] += 1
+        schedule, self._began = self._schedules[kind], context.clock.now()
+        schedule.begin_batch(self._seconds[kind])
+        self._seconds[kind] = None
         self._validated += kind == "validation"
-        if self._batches[kind] < self._due[kind] or self._tracer is not None:
+        if self._tracer is not None or not schedule.takes_batch():
             return
-        self._traced[kind] += 1
-        gap = min(_LONGEST_GAP, _SHORTEST_GAP * 1.5 ** min(20, max(0, self._traced[kind] - _EARLY_TRACES)))
-        self._due[kind] = self._batches[kind] + round(gap * self._jitter.uniform(0.6, 1.4))
         if has_compiled():
             raise Unavailable("a trace function must not run inside code from torch.compile")
         if sys.gettrace() is None and not torch.cuda.get_sync_debug_mode():  # else the user is debugging
-            self._traced_kind = kind
+            self._traced, self._began = (kind, schedule.period if schedule.is_periodic else 0), None
             self._tracer = Tracer(context.clock, context.lines, self._events, context.loop.frames())
             self._tracer.start()
 
@@ -76,6 +77,7 @@ class StepTraceProbe(Probe):
         self._validated = 0
 
     def end_epoch(self) -> None:
+        self._began = None
         if self._tracer is not None:
             self._tracer.stop(is_whole=False)
 
@@ -92,36 +94,44 @@ class StepTraceProbe(Probe):
         if tracer.is_whole and (torch.cuda.is_current_stream_capturing() or not events[-1].query()):
             return
         self._tracer, record = None, self.context.record
-        trace = _analyse(tracer, self._traced_kind, record.steps, record.profile) if tracer.is_whole else None
+        trace = _analyse(tracer, *self._traced, record.profile) if tracer.is_whole else None
         if trace and (trace.busy or trace.idle):
-            others = [one for one in record.traces if one.kind != trace.kind]
-            record.traces = [*others, *[one for one in record.traces if one.kind == trace.kind][1 - _KEPT :], trace]
+            alike = [one for one in record.traces if (one.kind, one.period > 0) == (trace.kind, trace.period > 0)]
+            oldest = alike[0] if len(alike) >= _KEPT else None
+            record.traces = [*(one for one in record.traces if one is not oldest), trace]
 
 
-def _analyse(tracer: Tracer, kind: str, step: int, profile: Profile) -> StepTrace:
+def _analyse(tracer: Tracer, kind: str, period: int, profile: Profile) -> StepTrace:
     marks, reached = tracer.marks, _device_times(tracer.marks)
     idle: defaultdict[Site, float] = defaultdict(float)
     waits: defaultdict[Site, float] = defaultdict(float)
     in_loops: defaultdict[Site, float] = defaultdict(float)
-    reader = _reader_in_a_loop(tracer)
+    exposed: defaultdict[Site | None, float] = defaultdict(float)
+    reader, last_wait = _reader_in_a_loop(tracer), None
     for mark, following, began, ended in zip(marks, marks[1:], reached, reached[1:]):
         seconds = following.time - mark.time
         if began is None or ended is None or ended - following.time > _CAUGHT_UP:
             continue
         copies = "non_blocking" in profile.text(*mark.name[:2])  # from pageable memory it waits, with no warning
         if reader and mark.in_loop and mark.waits:  # the device idles, and these round trips are why
+            last_wait = reader
             waits[reader] += seconds
+            exposed[reader] += seconds
             in_loops[_idle_site(mark, tracer)] += seconds * (mark.is_idle and mark.category in _WORKING)
         elif (mark.waits or (copies and not mark.is_idle)) and (seconds > _BRIEF_WAIT or not mark.is_idle):
-            waits[_waiting_site(mark, tracer, profile)] += seconds
+            last_wait = _waiting_site(mark, tracer, profile)
+            waits[last_wait] += seconds
         elif mark.category in _WORKING:
             site = _idle_site(mark, tracer, has_launched=mark.is_idle and not following.is_idle)
             (in_loops if mark.in_loop else idle)[site] += max(0.0, following.time - began)
+            exposed[last_wait] += max(0.0, following.time - began)
+    exposed[last_wait] += exposed.pop(None, 0.0) if last_wait else 0.0  # the wait that ended the batch before
     _share_out(in_loops, idle, tracer)
     known = [(mark, moment) for mark, moment in zip(marks, reached) if moment is not None]
     span = sum(end - start for (mark, start), (_, end) in zip(known, known[1:]) if mark.category in _WORKING)
     loops = frozenset(f"{file}:{line}" for (file, line), hits in tracer.hits.items() if hits > LOOP_HITS)
-    return StepTrace(kind, step, max(0.0, span - sum(idle.values())), dict(idle), dict(waits), loops)
+    busy, after_waits = max(0.0, span - sum(idle.values())), {site: time for site, time in exposed.items() if site}
+    return StepTrace(kind, period, busy, dict(idle), dict(waits), after_waits, loops)
 
 
 def _reader_in_a_loop(tracer: Tracer) -> Site | None:
@@ -161,11 +171,12 @@ def _idle_site(mark: Mark, tracer: Tracer, has_launched: bool = False) -> Site:
 
 
 def _waiting_site(mark: Mark, tracer: Tracer, profile: Profile) -> Site:
-    """A progress bar waits for what a line of the user's has asked it to show."""
-    site = site_of(mark)
-    if site.file is None and "ProgressBar" in mark.category.part:
+    """Lightning's loop, or its progress bar, waits for what a line of the user's has asked to be shown."""
+    site, is_bar = site_of(mark), "ProgressBar" in mark.category.part
+    if site.file is None and (is_bar or mark.category is phases.OTHER):
         shown = (one for one in tracer.marks if "prog_bar" in profile.text(*one.name[:2]).replace("prog_bar=False", ""))
-        return site_of(next(shown, mark))._replace(call="the progress bar")
+        if (asking := next(shown, None)) or is_bar:
+            return site_of(asking or mark)._replace(call="the progress bar")
     return site if site.file else site._replace(call=mark.category.part.partition(":")[2] or "Lightning")
 
 

@@ -110,6 +110,11 @@ class Tracer:
             self._safely(self._mark, *self._outer.pop())
         return frame.f_trace
 
+    def _after_reordering(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "return" and torch.cuda.get_sync_debug_mode():
+            self._safely(self._muffled.go_first)
+        return frame.f_trace
+
     def _safely(self, method: Any, *args: object) -> Any:
         """An error in a trace function would be raised in the user's code."""
         result, error = attempt(lambda: method(*args)) if self in _active else (None, None)
@@ -122,7 +127,10 @@ class Tracer:
         code, last, region = frame.f_code, self.marks[-1], self._clock.region
         if code.co_name in _COMPILING or region.excused != self._region.excused:
             return self.stop(is_whole=False)
-        if code.co_name in _REORDER_FILTERS or not self._muffled.is_first:
+        if code.co_name in _REORDER_FILTERS and frame.f_globals.get("__name__") in ("warnings", "_py_warnings"):
+            frame.f_trace_lines = False
+            return self._after_reordering
+        if not self._muffled.is_first:
             self._hearing.close()  # or torch's warning could be shown, or raised
         if region is not self._region:
             self._region = region

@@ -1,0 +1,55 @@
+"""Which batches are traced: a few at random, and a few of those that are long at regular intervals."""
+
+from __future__ import annotations
+
+import math
+import random
+
+_EARLY_TRACES, _SHORTEST_GAP, _LONGEST_GAP = 8, 4, 1000  # the gaps are in batches
+_LONG, _LEAST_EXCESS = 1.5, 0.005  # times the usual batch, and seconds beyond it
+_MEMORY = 0.1  # the weight of a batch in the usual time
+_EARLY_PERIODIC = 4
+
+
+class TraceSchedule:
+    """Chance alone would miss a metric that is computed in every 50th step, or weigh it wrongly."""
+
+    def __init__(self, first: int) -> None:
+        self.period = 0  # batches between the last two long ones
+        self._first, self._jitter = first, random.Random(0)
+        self._batch = self._last_long = self._traced = self._traced_periodic = 0
+        self._due, self._periodic_due = first, 0
+        self._usual = math.inf
+
+    def begin_batch(self, last_seconds: float | None) -> None:
+        """With the host's time for the batch before, unless tracing has slowed it."""
+        was_expected = self.is_periodic
+        is_long = last_seconds is not None and last_seconds > max(_LONG * self._usual, self._usual + _LEAST_EXCESS)
+        if is_long or (was_expected and last_seconds is None):
+            self.period, self._last_long = self._batch - self._last_long if self._last_long else 0, self._batch
+        if last_seconds is not None and self._batch >= self._first // 2:
+            usual = last_seconds if self._usual == math.inf else self._usual
+            self._usual = usual + _MEMORY * (min(last_seconds, 2 * usual) - usual)
+        self._batch += 1
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether this batch should be a long one again."""
+        return self.period > 1 and self._batch == self._last_long + self.period
+
+    def takes_batch(self) -> bool:
+        """Whether to trace this one. A yes counts as a trace."""
+        if self.is_periodic and self._batch >= max(self._first, self._periodic_due):
+            self._traced_periodic += 1
+            self._periodic_due = self._batch + _gap(self._traced_periodic - _EARLY_PERIODIC, self.period, 2.0)
+            return True
+        if self.is_periodic or self._batch < self._due:
+            return False
+        self._traced += 1
+        gap = _gap(self._traced - _EARLY_TRACES, _SHORTEST_GAP, 1.5)
+        self._due = self._batch + round(gap * self._jitter.uniform(0.6, 1.4))
+        return True
+
+
+def _gap(later_traces: int, shortest: int, factor: float) -> int:
+    return int(min(_LONGEST_GAP, shortest * factor ** min(20, max(0, later_traces))))

@@ -1,0 +1,27 @@
+import pytest
+
+from lightning_gpu_health.measure.gpu.trace_schedule import TraceSchedule
+
+
+def traced(seconds, batches):
+    """The numbers of the traced batches, each with the period that it stands for."""
+    schedule, last, found = TraceSchedule(12), None, {}
+    for batch in range(1, batches + 1):
+        schedule.begin_batch(last)
+        last = seconds(batch)
+        if schedule.takes_batch():
+            found[batch], last = schedule.period if schedule.is_periodic else 0, None
+    return found
+
+
+@pytest.mark.parametrize("period", [2, 4, 25, 200])
+def test_long_batches_at_regular_intervals_are_traced_for_themselves(period):
+    found = traced(lambda batch: 0.02 if batch % period else 0.1, 60 + 7 * period)
+    periodic = {batch: every for batch, every in found.items() if every}
+    assert (len(periodic) >= 3, len(found) - len(periodic) >= 6) == (True, True)
+    assert {(batch % period, every) for batch, every in periodic.items()} == {(0, period)}
+
+
+@pytest.mark.parametrize(("period", "most"), [(10**9, 120), (4, 240)])
+def test_a_long_run_is_seldom_traced(period, most):
+    assert len(traced(lambda batch: 0.02 if batch % period else 0.1, 100_000)) <= most
