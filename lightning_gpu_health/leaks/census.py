@@ -86,8 +86,14 @@ class Census:
         self._walk(owners)
         self.classes_of_roots = self.classes
         in_this_run = list(self.functions)
+        self._users = {"__main__", *_users_modules(len(sys.modules))}
         self._walk(self._namespaces())
         self.functions = in_this_run
+
+    def classes_for(self, holding: Holding) -> list[type]:
+        """Those whose code may touch a holder. A library's object that merely sits in a global is left out."""
+        own = [cls for cls in self.classes if objects.module_name(cls) in self._users]
+        return [*self.classes_of_roots, *objects.ancestors(type(holding.owner.value)), *own]
 
     @property
     def classes(self) -> list[type]:

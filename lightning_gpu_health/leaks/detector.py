@@ -155,13 +155,12 @@ class LeakDetector:
             if track.store is None:
                 captor = [holding.owner.value] if type(holding.owner.value) is types.FunctionType else []
                 target = Target.of(holding, track.top.attached > 0, track.chain is not None)
-                store = store_of_cache(holding.owner.value) or find_store(
-                    target, census.classes, [*captor, *census.functions]
-                )
+                code = census.classes_for(holding), [*captor, *census.functions]
+                store = store_of_cache(holding.owner.value) or find_store(target, *code)
                 track.store = replace(store, bounded=store.bounded or holding.capped)
                 if any(graphs.is_shared(tensor) for tensor, _ in holding.tensors):
                     shared = replace(target, attached=False, keys=holding.shared_keys())
-                    track.shared_store = find_store(shared, census.classes, [*captor, *census.functions])
+                    track.shared_store = find_store(shared, *code)
                 track.metric = holding.owner.path if objects.derives(type(holding.owner.value), Metric) else None
             self._growths[path] = self._describe(path, track)
         worth_watching = is_new or track.top.step == moment.step != track.first.step

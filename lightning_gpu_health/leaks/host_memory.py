@@ -40,6 +40,8 @@ class HostMemoryProbe(Probe):
     def end_step(self, step: Step) -> bool:
         record, loaders = self.context.record, self.context.loaders
         self.next_step, self._first_bytes = record.steps + _SHORTEST_GAP, self._first_bytes or record.main_bytes
+        if record.main_bytes < self._first_bytes - _RISE:  # what start-up left has been freed
+            self._first_bytes = self._bytes = record.main_bytes
         if not self._has_seen_workers and loaders.worker_bytes * len(loaders.pids) > _IN_WORKERS:
             self._has_seen_workers = True
             self._look_for_workers()
@@ -83,7 +85,9 @@ class HostMemoryProbe(Probe):
             return False
         (_, added, found), known = grown[path][0], record.pile
         is_known = known and known.holder == objects.plain_path(path)
-        store = known.store if known and is_known else _store(found, census.classes, census.functions)
+        store = (
+            known.store if known and is_known else _store(found, census.classes_for(found.holding), census.functions)
+        )
         most = objects.capacity(found.value, found.holding.owner.value)
         steps_to_fill = None if most is None else (most - found.length) * (record.steps - step) / added
         record.pile = Pile(objects.plain_path(path), store, path.startswith("dataset"), steps_to_fill)

@@ -7,7 +7,7 @@ import linecache
 import types
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import torch
 
@@ -28,7 +28,7 @@ from lightning_gpu_health.leaks.syntax import (
     words,
 )
 from lightning_gpu_health.record.observed import Store
-from lightning_gpu_health.record.paths import STANDARD
+from lightning_gpu_health.record.paths import STANDARD, is_users
 
 _ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault", "write"}
 _PUSHES = {"heappush", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
@@ -104,7 +104,7 @@ def find_assignment(name: str, cls: type) -> Store:
     return min(found, key=lambda pair: pair[0], default=(False, Store()))[1]
 
 
-def find_store(target: Target, classes: Iterable[type], functions: Iterable[types.FunctionType]) -> Store:
+def find_store(target: Target, classes: Iterable[type], functions: Sequence[types.FunctionType]) -> Store:
     """Only the code of objects in this run is read: another class in the file may use the same name."""
     reachable = _reachable(classes, functions)
     recurring = (function for function, _ in reachable if not _runs_once(function.__name__))
@@ -141,9 +141,13 @@ def _runs_once(name: str) -> bool:
 
 
 def _reachable(
-    classes: Iterable[type], functions: Iterable[types.FunctionType]
+    classes: Iterable[type], functions: Sequence[types.FunctionType]
 ) -> list[tuple[types.FunctionType, type | None]]:
-    """The classes' methods, these functions, and the user's functions that any of them name."""
+    """The classes' methods, these functions, and the user's functions that any of them name.
+
+    An installed package counts as the user's if one of these classes or functions is from it.
+    """
+    classes = [cls for cls in classes if not objects.is_library(objects.module_name(cls))]
     found: list[tuple[Any, type | None]] = [
         (value, cls)
         for cls in classes
@@ -151,6 +155,7 @@ def _reachable(
         for value in objects.class_dict(cls).values()
     ]
     found += [(function, None) for function in functions]
+    packages = {_package(objects.module_name(cls)) for cls in classes} | {_package(one.__module__) for one in functions}
     reached: dict[types.FunctionType, type | None] = {}
     for value, cls in found:
         function = value.__func__ if type(value) in (staticmethod, classmethod) else value
@@ -158,14 +163,23 @@ def _reachable(
             continue
         reached[function] = cls
         found.append((vars(function).get("__wrapped__"), cls))
-        if not objects.is_library(str(function.__module__)):
+        if _is_read(function, packages):
             names = _names_in(function.__code__)
             named = [function.__globals__.get(name) for name in names]
             modules = [vars(one) for one in named if type(one) is types.ModuleType]
             named += [module.get(name) for module in modules for name in names]
             found += [(one, None) for one in (*named, *dict(objects.attributes(function)).values())]
-    own = (pair for pair in reached.items() if not objects.is_library(str(pair[0].__module__)))
-    return [(function, cls) for function, cls in own if not function.__code__.co_filename.startswith(_STANDARD_FILES)]
+    return [(function, cls) for function, cls in reached.items() if _is_read(function, packages)]
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_read(function: types.FunctionType, packages: set[str]) -> bool:
+    file = function.__code__.co_filename
+    is_foreign = objects.is_library(str(function.__module__)) or file.startswith(_STANDARD_FILES)
+    return not is_foreign and (is_users(file) or _package(function.__module__) in packages)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -1,9 +1,12 @@
+import argparse
 import inspect
 
 import pytest
 import torch
 
 from lightning_gpu_health import GpuHealth, GraphLeakDetector
+from lightning_gpu_health.leaks import census, source
+from lightning_gpu_health.record.paths import is_users
 from tests.leaks import patterns
 from tests.support.training import Model, Recorder, finding, fit, flat, loader, same_weights, trainer, warned
 
@@ -206,3 +209,12 @@ def test_the_warning_does_not_break_the_progress_bar(capsys):
     train(patterns.Appended(), enable_progress_bar=True)
     screen = [line.rpartition("\r")[2] for line in capsys.readouterr().out.split("\n")]
     assert [line for line in screen if "gpu-health, so far" in line and "Epoch" not in line]
+
+
+def test_the_code_of_a_librarys_object_in_a_global_is_not_read(monkeypatch):
+    parse, read = source._Search.parse, set()
+    monkeypatch.setattr(source._Search, "parse", lambda search, file: read.add(file) or parse(search, file))
+    monkeypatch.setattr(patterns, "PARSER", argparse.ArgumentParser(), raising=False)
+    monkeypatch.setattr(census, "_SECONDS", 10.0)
+    assert warned(train(patterns.NewAttributes())) == ["graph_leak"]
+    assert (patterns.__file__ in read, all(map(is_users, read))) == (True, True)

@@ -1,9 +1,11 @@
 """Host memory that climbs, with real allocations. The machine's free memory is the one thing that is faked."""
 
+import ctypes
 import functools
 import gc
 import heapq
 import io
+import platform
 import queue
 import time
 from collections import OrderedDict, deque
@@ -30,6 +32,8 @@ KEPT = []
 def _limited(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 2000.0 * MB)
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # or what an earlier test has freed is given back in the middle of this one
+        ctypes.CDLL(None).malloc_trim(0)
     yield
     KEPT.clear()
 
@@ -123,6 +127,16 @@ class InHooks(Holds):
         self.net[0].register_forward_hook(lambda *args: mask.fill(0))  # cause
 
 
+class AfterAFall(Holds):
+    def container(self):
+        self.raw = block(400)
+        return []
+
+    def keep(self):
+        self.raw = self.raw if self.global_step < 14 else None
+        self.kept.append(block())  # cause
+
+
 class InAnArray(Holds):
     container = functools.partial(np.ones, 40 * MB, np.uint8)  # so large that it is mapped
 
@@ -142,7 +156,7 @@ class InALambdaCallback(Holds):
 @pytest.mark.parametrize(
     ("kind", "holder"),
     [
-        *((kind, "model.kept") for kind in (InAList, BesideNumbers, ByClass, InABuffer, InAText)),
+        *((kind, "model.kept") for kind in (InAList, BesideNumbers, ByClass, InABuffer, InAText, AfterAFall)),
         (InHooks, "model.net.0._forward_hooks"),
         pytest.param(InAnArray, "model.kept", marks=pytest.mark.slow),
         (InAQueue, "model.kept.queue"),
