@@ -6,11 +6,11 @@ import os
 import sys
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from inspect import isfunction
-from typing import Any, Callable, Container, Literal, TypeVar
+from typing import Any, Callable, Container, Iterator, Literal, TypeVar
 
-from lightning_gpu_health.signals import is_from_a_handler
+from lightning_gpu_health.signals import is_from_a_handler, worker_deaths_postponed
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Guard:
         self._off: set[str] = set()
         self._failures: Counter[str] = Counter()
         self._streaks: dict[str, Counter[str]] = {}  # of each part's functions that are failing now
+        self._held: list[Exception] | None = None  # while the run is ending
 
     def call(self, part: str, function: Callable[..., T], *args: Any, even_if_off: bool = False) -> T | None:
         """The function's result, or None if it failed or its part is off."""
@@ -42,9 +43,13 @@ class Guard:
             self.unavailable(part, str(reason))
             return None
         except Exception as error:
-            if self._strict or is_from_a_handler(error):
+            is_users = is_from_a_handler(error)
+            if is_users and self._held is not None:
+                self._held.append(error)
+            elif is_users or self._strict:
                 raise
-            self._failed(part, function, describe(error))
+            else:
+                self._failed(part, function, describe(error))
             return None
         if part in self._streaks:
             self._worked(part, function)
@@ -58,6 +63,18 @@ class Guard:
     def finish(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         """Like `call`, also for a part that is off: it may have something to put back, or a last chance to take."""
         return self.call(part, function, *args, even_if_off=True)
+
+    @contextmanager
+    def ending(self, has_failed: bool) -> Iterator[None]:
+        """The error of a signal's handler waits until the report is made and everything has been put back."""
+        held = self._held = []
+        with worker_deaths_postponed(has_failed):
+            try:
+                yield
+            finally:
+                self._held = None
+                if held:
+                    raise held[0]
 
     def unavailable(self, part: str, reason: str) -> None:
         self.states[part] = ("unavailable", reason)

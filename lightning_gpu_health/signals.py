@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import signal
 import threading
 import traceback
@@ -11,11 +12,18 @@ from typing import Iterator
 
 
 def is_from_a_handler(error: BaseException) -> bool:
-    """Such as torch's report of a dead worker, or the user's timeout. Those are not ours to catch."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = (one for it in filter(callable, handlers) for one in (it, getattr(it, "func", None), type(it).__call__))
-    codes = {getattr(function, "__code__", None) for function in functions}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    """Such as torch's report of a dead worker, or the user's timeout. Those are not ours to catch.
+
+    A handler is known by its arguments: a number, and the very frame that it has interrupted.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, called in zip(frames, frames[1:]):
+        names, rest, _, values = inspect.getargvalues(called)
+        more = values.get(rest or "")
+        arguments = [*map(values.get, names), *(more if type(more) is tuple else ())]
+        if any(type(number) is int and frame is interrupted for number, frame in zip(arguments, arguments[1:])):
+            return True
+    return False
 
 
 @contextmanager
@@ -27,11 +35,16 @@ def worker_deaths_postponed(has_failed: bool) -> Iterator[None]:
         yield
         return
     heard: list[FrameType | None] = []
-    signal.signal(signal.SIGCHLD, lambda number, frame: heard.append(frame))
+
+    def listen(number: int, frame: FrameType | None) -> None:
+        heard.append(frame)
+
+    signal.signal(signal.SIGCHLD, listen)
     try:
         yield
     finally:
-        signal.signal(signal.SIGCHLD, handler)
+        if signal.getsignal(signal.SIGCHLD) is listen:
+            signal.signal(signal.SIGCHLD, handler)
     with suppress(RuntimeError) if has_failed else nullcontext():
         if heard:
             handler(signal.SIGCHLD, heard[0])

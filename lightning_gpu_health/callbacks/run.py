@@ -20,7 +20,6 @@ from lightning_gpu_health.measure.probe import Context, Probe
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import Report, Status
 from lightning_gpu_health.session import Session
-from lightning_gpu_health.signals import worker_deaths_postponed
 
 now = time.perf_counter
 
@@ -135,7 +134,7 @@ class Run:
 
     def end(self, status: Status, error: BaseException | None = None) -> None:
         """Whatever fails here, the Trainer is left as we found it."""
-        with worker_deaths_postponed(has_failed=error is not None):
+        with self.session.guard.ending(has_failed=error is not None):
             self._end(status, error)
 
     def _end(self, status: Status, error: BaseException | None) -> None:

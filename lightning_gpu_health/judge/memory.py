@@ -74,16 +74,17 @@ def _kept(process: str, pile: Pile | None, growing: Trend, record: Record) -> Fi
     steps_left = None if left is None else left / growing.rate
     # Without a holder, early growth may be an allocator's warm-up.
     is_sure = pile is not None or growing.grown >= min(thresholds.WASTED_BYTES, (left or 0) / 3)
-    is_sure &= bool(pile and pile.store.always_adds) or growing.to_come >= (left or 0) / 2
+    levels_off = not (pile and pile.store.always_adds) and growing.to_come < (left or 0) / 2
     has_crashed = bool(record.crash and record.crash.resource == "host_memory")
-    is_fatal = has_crashed or (is_sure and steps_left is not None and steps_left <= ahead)
+    is_fatal = has_crashed or (is_sure and not levels_off and steps_left is not None and steps_left <= ahead)
     warns = is_fatal and (record.status != "running" or (steps_left or 0) <= _sure_steps(record, pile, growing))
     if not is_fatal and (growing.grown < thresholds.WASTED_BYTES or not ahead):
         return None
     summary = f"{units.size(growing.grown)} so far, growing by {units.size(growing.rate)} a step"
-    summary += (
-        "" if steps_left is None or record.crash else f"; memory lasts about {units.rough(steps_left)} more steps"
-    )
+    if levels_off:
+        summary += ", and slowing"
+    elif steps_left is not None and not record.crash:
+        summary += f"; memory lasts about {units.rough(steps_left)} more steps"
     where = "" if process == "main" else " in the loader's workers"
     message = f"{pile.holder} keeps growing{where}" if pile else f"host memory keeps growing{where}"
     found = _growth(process, "kept" if pile else "unknown", pile, growing, warns, summary, message)

@@ -130,14 +130,17 @@ class Track:
 
     def _look_for_chain(self, attached: list[Tensor], replaced: bool, level: Level, moment: Moment) -> None:
         """Each tag is walked to once, so a chain's nodes are touched a bounded number of times in its whole life."""
-        self._tags = [tag for tag in self._tags if tag.token() is not None]
+        by_number = {graphs.node_of(tensor)._sequence_nr(): tensor for tensor in attached}
+        newest = [by_number[number] for number in sorted(by_number)[-_TAGS:]]
+        # What is still held as it was, such as a first step's value that later ones refer to, is no link of a chain.
+        self._tags = [tag for tag in self._tags if tag.token() and not (replaced and tag.number in by_number)]
         if not self._tags:
-            self._tags = [Tag(tensor, level) for tensor in attached[:_TAGS]]
+            self._tags = [Tag(tensor, level) for tensor in newest]
             return
         tag = min(self._tags, key=lambda tag: tag.number)
         if tag.walked or not replaced:
             return
-        for tensor in attached[:_TAGS]:
+        for tensor in newest:
             start = moment.start_of(tensor)
             if start is not None and start > tag.number:
                 tag.walked = True

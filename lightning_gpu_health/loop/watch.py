@@ -27,7 +27,6 @@ from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.record.report import Report, Status
 from lightning_gpu_health.record.window import PHASES
 from lightning_gpu_health.session import Session
-from lightning_gpu_health.signals import worker_deaths_postponed
 
 _LOG_EVERY = 50  # steps, as in Lightning
 
@@ -106,7 +105,7 @@ class Watch:
         return steps.phase(name) if steps else nullcontext()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with worker_deaths_postponed(has_failed=error is not None):
+        with self._session.guard.ending(has_failed=error is not None):
             self._end(error)
 
     def _end(self, error: BaseException | None) -> None:

@@ -43,6 +43,9 @@ def trend(windows: Sequence[Window], key: keys.Key, scale: float = 1.0) -> Trend
     found = Trend(rate, points[-1][1] - min(value for _, value in points), points[-1][1])
     if not (first > middle > last and last < _SLOWING * first):
         return found
+    bend = first - 2 * middle + last
+    if bend > 0 and last - (middle - last) ** 2 / bend > last / 2:  # the rate heads for a constant, and not for 0
+        return found
     ratio = math.sqrt(last / first)
     return found._replace(to_come=(marks[3][1] - marks[2][1]) * ratio / (1 - ratio))
 

@@ -582,6 +582,14 @@ class AverageOfManyWeights(Keeps):
             average.lerp_(self.net[0].weight, 0.01)  # leak
 
 
+@innocent()
+class DriftFromTheFirstStep(Keeps):
+    def keep(self, loss, predictions):
+        for layer in range(12):
+            first = self.table.setdefault(f"first {layer}", predictions + layer)
+            self.table[f"drift {layer}"] = (predictions - first).norm()
+
+
 @innocent(NOTE)
 class WhileAFlagIsSet(Keeps):
     calibrating = True

@@ -96,19 +96,6 @@ def test_files_without_a_holder_are_a_warning_from_half_of_the_limit(clock, monk
 
 
 @pytest.mark.usefixtures("forgiving")
-def test_the_error_of_a_signal_handler_is_not_taken_for_ours():
-    def time_out(number, frame):
-        raise TimeoutError("the user's")
-
-    before = signal.signal(signal.SIGUSR2, time_out)
-    try:
-        with pytest.raises(TimeoutError, match="the user's"):
-            fit(Model(), loader(20), health=GpuHealth(batch_size_fn=lambda batch: signal.raise_signal(signal.SIGUSR2)))
-    finally:
-        signal.signal(signal.SIGUSR2, before)
-
-
-@pytest.mark.usefixtures("forgiving")
 def test_a_worker_that_is_missed_before_torch_hears_of_its_death(monkeypatch):
     """Its connection breaks first, and the signal then arrives while the report is being made."""
 

@@ -117,7 +117,11 @@ class Tracer:
 
     def _safely(self, method: Any, *args: object) -> Any:
         """An error in a trace function would be raised in the user's code."""
-        result, error = attempt(lambda: method(*args)) if self in _active else (None, None)
+        try:
+            result, error = attempt(lambda: method(*args)) if self in _active else (None, None)
+        except BaseException:  # a signal's: Python now drops the trace function, and the user's code may go on
+            self.stop(is_whole=False)
+            raise
         if error is not None:
             self.error = error  # type: ignore[assignment]
             attempt(lambda: self.stop(is_whole=False))
