@@ -30,7 +30,7 @@ def example(name, *args):
     [
         ("leaked_losses.py", "warning[graph_leak]: model.losses"),
         pytest.param("plain_loop.py", "warning[graph_leak]: losses", marks=pytest.mark.slow),
-        pytest.param("batch_inference.py", "do not decode images at full size", marks=pytest.mark.slow),
+        pytest.param("batch_inference.py", "decode less", marks=pytest.mark.slow),
         pytest.param("slowing_down.py", "warning[graph_leak]: model.state", marks=pytest.mark.slow),
         pytest.param("draining_queue.py", "warning[prefetch_draining]", marks=pytest.mark.slow),
         pytest.param("bursty_gan.py", "150 steps", marks=pytest.mark.slow),

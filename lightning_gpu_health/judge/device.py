@@ -17,11 +17,12 @@ def anomaly_mode(evidence: Evidence) -> Iterator[Finding]:
     if evidence.environment.anomaly_mode:
         file, line = evidence.record.anomaly_line or (None, None)
         summary = "every operation records a stack trace, and every gradient is checked"
+        setting = "set Trainer(detect_anomaly=False), and " if evidence.environment.has_trainer else ""
         yield Finding(
             "anomaly_mode",
             "warning",
             "autograd anomaly detection is on",
-            "set Trainer(detect_anomaly=False), and remove any torch.autograd.set_detect_anomaly(True)",
+            f"{setting}remove any torch.autograd.set_detect_anomaly(True)",
             evidence={"summary": summary, "file": file, "line": line},
         )
 

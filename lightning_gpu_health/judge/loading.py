@@ -9,7 +9,7 @@ from typing import Iterator
 
 from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, without_gc
-from lightning_gpu_health.judge.lines import Blame
+from lightning_gpu_health.judge.lines import Blame, shares_of
 from lightning_gpu_health.judge.patterns import cheaper_loading
 from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase, signal
 from lightning_gpu_health.judge.workers import (
@@ -111,6 +111,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         doing = "the workers keep up, and the time goes to code in the training process, such as the sampler"
     if not (loading.in_process and blame.places and blame.places[0].call != places.WAITING):
         blame = evidence.blame("data_wait", ("", places.WORKERS).__contains__, since=evidence.onset or 0)
+    blame = blame if loading.in_process else _without_receiving(blame)
     if _only_collates(blame) and _is_usual(cost):
         cost = cost.at_most_a_note()
     kind = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(record.stage, record.stage)
@@ -134,6 +135,13 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
+def _without_receiving(blame: Blame) -> Blame:
+    """A worker hands a batch over only when it can get its GIL, so beside a slow line that time is more waiting."""
+    if not (blame.places and blame.places[0].file):
+        return blame
+    return replace(blame, places=shares_of([(one, one.share) for one in blame.places if one.call != places.RECEIVING]))
+
+
 def _only_collates(blame: Blame) -> bool:
     """Whether the time is the DataLoader's own, which every batch pays, and which a worker would charge for too."""
     is_first = blame.places and not blame.places[0].file and blame.places[0].call in ("default_collate", "DataLoader")
@@ -149,9 +157,9 @@ def _most_gain(evidence: Evidence, loading: Loading, cost: Cost) -> dict[str, fl
     return {"recoverable_fraction": share} if share < cost.share - thresholds.NOTE_SHARE else {}
 
 
-def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
+def _cheaper(loading: Loading, blame: Blame, in_memory: bool) -> tuple[str, bool]:
     """How to make loading cheaper, and whether that would end the wait."""
-    known, share = cheaper_loading(blame)
+    known, share = cheaper_loading(blame, in_memory)
     if known and loading.cause != "pin_memory":
         return known, share >= thresholds.ENDS_THE_WAIT
     leader = blame.leader
@@ -159,7 +167,9 @@ def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
         return "fetch whole batches from the data set, with batch_size=None and sampler=BatchSampler(...)", False
     if leader and loading.cause in ("cpu", "unknown"):
         what = "this line" if leader.file else leader.call
-        return f"make {what} cheaper, or do its work once, before training", leader.share >= thresholds.ENDS_THE_WAIT
+        is_random = "rand" in f"{leader.call} {blame.texts.get(leader.key, '')}".lower()
+        once = ", as with one operation on a whole array" if is_random else ", or do its work once, before training"
+        return f"make {what} cheaper{once}", leader.share >= thresholds.ENDS_THE_WAIT
     return {
         "cpu": "make loading cheaper: decode, transform or tokenise the samples once, before training",
         "storage": "move the data to faster storage, or make it small enough for the page cache",
@@ -172,7 +182,7 @@ def _cheaper(loading: Loading, blame: Blame) -> tuple[str, bool]:
 def _input_fix(evidence: Evidence, loading: Loading, blame: Blame, cost: Cost) -> str:
     record, environment = evidence.record, evidence.environment
     now, wanted = record.workers.final, recommended_workers(evidence)
-    cheaper, comes_first = _cheaper(loading, blame)
+    cheaper, comes_first = _cheaper(loading, blame, environment.loader.in_memory)
     if environment.loader_uses_gpu and not now:
         return f"speed up the loader: {OFF_THE_GPU}"
     if loading.cause == "pin_memory":

@@ -120,10 +120,14 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
     cost = evidence.lost("checkpoint", lambda window: window.phase("checkpoint"))
     if cost:
         fix = "save less often (ModelCheckpoint(every_n_epochs=...)), or leave frozen weights out"
-        if evidence.environment.can_save_async:
+        blame = evidence.blame("checkpoint")
+        text = blame.texts.get(blame.leader.key, "") if blame.leader else ""
+        if text and "save" not in text:  # work of the user's, which saving in the background would not take along
+            fix = "make this line cheaper, or save less often (ModelCheckpoint(every_n_epochs=...))"
+        elif evidence.environment.can_save_async:
             fix += ", or save in the background with Trainer(plugins=[AsyncCheckpointIO()])"
         message = f"{waiter(evidence.environment)} waits while checkpoints are saved"
-        yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix, evidence.blame("checkpoint"))
+        yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix, blame)
 
 
 @rule()
@@ -131,7 +135,7 @@ def slow_validation(evidence: Evidence) -> Iterator[Finding]:
     cost = evidence.lost("validation", lambda window: window.total(keys.VALIDATION_WAIT))
     if cost:
         summary = f"{cost.in_all()}, against {units.duration(evidence.whole.total(keys.VALIDATION_STEP))} of validating"
-        fix = "speed up the validation loader (val_dataloader): give it workers, or cache its batches"
+        fix = "speed up the validation loader (val_dataloader): give it more workers, or cache its batches"
         if "validation" in evidence.environment.gpu_phases:
             fix = f"speed up the validation loader (val_dataloader): {OFF_THE_GPU}"
         message = f"{waiter(evidence.environment)} waits for the validation loader"
@@ -188,7 +192,9 @@ def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
     phase = max(pauses, key=pauses.__getitem__)
     cost = cost if phase == "step" else evidence.exposed(phase, cost)
     if cost:
-        fix = "call gc.freeze() once set-up is done, make fewer small objects per batch, and drop any gc.collect()"
         summary = f"{cost.in_all()}, mostly during {phase}"
         blame = evidence.blame(phase, places.COLLECTOR.__eq__)
+        fix = "call gc.freeze() once set-up is done, and make fewer small objects per batch"
+        if any("gc.collect(" in blame.texts.get(place.key, "") for place in blame.places):
+            fix = "drop gc.collect(), or call gc.freeze() once set-up is done, so that it has less to go through"
         yield cost.finding("gc_pauses", phase, "Python's garbage collector takes the time", summary, fix, blame)

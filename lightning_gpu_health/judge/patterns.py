@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpu_health.judge import thresholds
@@ -43,12 +44,12 @@ PATTERNS = (
     Pattern(
         r"^PIL\.(open|(\w+\.)?(load|convert|resize|thumbnail))$|Resize|ResizedCrop",
         r"Image\.open\(|imread\(|imdecode\(|(read|decode)_(image|jpeg|png)\(",
-        "do not decode images at full size to shrink them: store them at the size that training uses, or decode "
-        "them smaller (PIL's draft(), cv2.IMREAD_REDUCED_COLOR_2)",
+        "decode less: store the images at the size that training uses, or decode them smaller (PIL's draft(), "
+        "cv2.IMREAD_REDUCED_COLOR_2); if they have that size, store them decoded, in one array",
     ),
     Pattern(
         r"^(pandas\.read_|numpy\.(load|genfromtxt)|torch\.load|(json|yaml|pickle)\.\w*load|h5py\.File|zipfile|tarfile)",
-        r"\bopen\(|\.read_(text|bytes)\(|pickle\.load",
+        r"\bopen\(|\.read_(text|bytes)\(|(pickle|np)\.load",
         "open and parse the file once and not for each sample, or convert the data to one memory-mapped array",
     ),
     Pattern(
@@ -58,15 +59,22 @@ PATTERNS = (
     ),
 )
 _ALSO = {r"^TensorDataset$": r"^(default_collate|DataLoader)$"}  # what the same fix ends too
+_SEEN = 0.02  # of loading; the rows themselves cost little beside making and freeing a tensor for each
 
 
-def cheaper_loading(blame: Blame) -> tuple[str | None, float]:
-    """The fix of the pattern that takes most of loading, and the share that it takes."""
+def cheaper_loading(blame: Blame, in_memory: bool = False) -> tuple[str | None, float]:
+    """The fix of the pattern that takes most of loading, and the share that it takes.
+
+    A data set of the user's that only indexes what is `in_memory` is as good as a TensorDataset.
+    """
     shares: dict[Pattern, float] = {}
     for place in blame.places if blame.samples >= thresholds.FEWEST_SAMPLES else ():
-        if pattern := _pattern_of(place, blame.texts.get(place.key, "")):
+        is_table = in_memory and (place.function or "").endswith("__getitem__")
+        if pattern := _pattern_of(
+            replace(place, call="TensorDataset") if is_table else place, blame.texts.get(place.key, "")
+        ):
             shares[pattern] = shares.get(pattern, 0.0) + place.share
-    for pattern in [pattern for pattern, share in shares.items() if pattern.call in _ALSO and share >= 0.1]:
+    for pattern in [pattern for pattern, share in shares.items() if pattern.call in _ALSO and share >= _SEEN]:
         shares[pattern] += sum(one.share for one in blame.places if re.search(_ALSO[pattern.call], one.call or ""))
     best = max(shares, key=shares.__getitem__, default=None)
     return (best.fix, shares[best]) if best and shares[best] >= thresholds.LEADING_SHARE else (None, 0.0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import median
+from statistics import median, median_low
 from typing import Iterator, Sequence
 
 from lightning_gpu_health.judge import lines, thresholds
@@ -33,8 +33,8 @@ def _first(windows: Sequence[Window], steps: float) -> list[Window]:
 def _is_slower(before: Sequence[Window], after: Sequence[Window], factor: float) -> bool:
     early, late = _block_paces(before), _block_paces(after)
     apart = late[len(late) // 4] >= thresholds.SLOWDOWN_APART * early[-1 - len(early) // 4]
-    grown = median(late) - median(early) >= thresholds.SMALLEST_SLOWDOWN
-    return apart and grown and median(late) >= factor * median(early)
+    was, now = median(early), median_low(late)  # of two blocks, one may hold a single stall
+    return apart and now - was >= thresholds.SMALLEST_SLOWDOWN and now >= factor * was
 
 
 def _once_warm(windows: list[Window]) -> list[Window]:

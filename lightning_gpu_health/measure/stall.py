@@ -46,7 +46,8 @@ class StallProbe(Probe):
     def stop(self) -> None:
         record = self.context.record
         if record.status == "interrupted" and (record.stall is None or record.stall.over):
-            record.stall = self._watch.at_interrupt(record.steps) or record.stall
+            unwound = int(not record.environment.has_trainer)  # leaving a plain loop ends the step that was under way
+            record.stall = self._watch.at_interrupt(record.steps - unwound) or record.stall
 
 
 class StallWatch:
@@ -102,7 +103,7 @@ class StallWatch:
         if self._still is None:
             return None
         (stall, since, seen), now = self._still, self._clock.now()
-        is_current = stall.step == steps and now - seen < _UNWINDING and now - since >= SHORTEST_STALL
+        is_current = stall.step >= steps and now - seen < _UNWINDING and now - since >= SHORTEST_STALL
         return replace(stall, seconds=now - since) if is_current else None
 
     def _describe(self, steps: int, seconds: float, stack: Stack) -> Stall:

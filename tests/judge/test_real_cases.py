@@ -158,7 +158,7 @@ class Carries(Model):
 
 def test_case_3_every_epoch_is_slower(monkeypatch):
     monkeypatch.setattr("lightning_gpu_health.callbacks.run.now", time.thread_time)  # which a busy machine leaves be
-    report = fit(Carries(), DataLoader([torch.randn(32, 256)] * 40, batch_size=None), max_epochs=5)
+    report = fit(Carries(), DataLoader([torch.randn(32, 256)] * 40, batch_size=None), max_epochs=8)
     assert warned(report) == ["graph_leak"]
     leak, slower = report.findings[0], finding(report, "slowdown").evidence
     assert (leak.evidence["holder"], leak.evidence["line"]) == ("model.state", inspect.getsourcelines(Carries)[1] + 7)

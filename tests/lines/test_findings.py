@@ -14,7 +14,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from lightning_gpu_health import GpuHealth
+from lightning_gpu_health import GpuHealth, watch
 from lightning_gpu_health.measure import machine, stall
 from tests.lines.planted import TwoLines, slow_collate, slow_start
 from tests.support.marked import marked, named
@@ -72,6 +72,32 @@ def test_an_operator_that_holds_the_gil():
             return values.float()
 
     assert named(finding(fit(Model(0.002), batches(Searches(100))), "input_bound")) == marked(Searches)
+
+
+def test_a_search_before_an_early_return_and_an_allocation():
+    class Skips(TwoLines):
+        bad = list(range(-500_000, 0))  # noqa: RUF012
+
+        def __getitem__(self, index):
+            if index in self.bad:  # cause
+                return self[index + 1]
+            return torch.randn(4, 8)
+
+    assert named(finding(fit(Model(0.002), batches(Skips(100))), "input_bound")) == marked(Skips)
+
+
+def test_a_table_of_the_users_own_that_is_fetched_row_by_row():
+    class Table(Dataset):
+        def __init__(self):
+            self.rows = torch.ones(60 * 4000, 8)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    assert "fetch whole batches" in finding(fit(Model(0.002), DataLoader(Table(), batch_size=4000)), "input_bound").fix
 
 
 def test_where_no_line_leads_none_is_named():
@@ -197,9 +223,13 @@ def test_a_librarys_transform_is_named_by_its_class(tmp_path, monkeypatch):
 def test_the_collectors_line():
     class Collects(Model):
         def work(self):
-            gc.collect(0 if self.global_step % 10 else 2)  # cause
+            if self.seen % 10 == 0:
+                gc.collect()  # cause
 
-    assert named(finding(fit(Collects(), loader(70)), "gc_pauses")) == marked(Collects)
+    report = fit(Collects(), loader(70))
+    found, first = finding(report, "gc_pauses"), report.places["step"][0]
+    assert (named(found), (first.file, first.line)) == (marked(Collects), marked(Collects))
+    assert found.fix.startswith("drop gc.collect()")
 
 
 def test_a_line_that_takes_a_third_of_a_healthy_job_is_the_summarys_second(capsys):
@@ -228,6 +258,26 @@ def test_a_run_that_is_interrupted_in_its_first_step(monkeypatch, workers):
     finally:
         signal.signal(signal.SIGINT, before)
     assert (health.report.status, named(finding(health.report, "stall"))) == ("interrupted", marked(Hangs))
+
+
+@pytest.mark.parametrize("step", [0, 100])
+def test_a_plain_loop_that_is_interrupted(monkeypatch, step):
+    monkeypatch.setattr(stall, "SHORTEST_STALL", 1.0)
+    timer = threading.Timer(2.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), watch() as health:
+            for number, _ in enumerate(health.iterate(loader(200))):
+                if number == step:
+                    timer.start()
+                    time.sleep(10)  # cause
+    finally:
+        signal.signal(signal.SIGINT, before)
+    (found,) = health.report.warnings
+    assert (named(found), "ended there" in found.evidence["summary"]) == (
+        marked(test_a_plain_loop_that_is_interrupted),
+        True,
+    )
 
 
 def test_batches_and_random_streams_are_identical_with_seeded_workers():

@@ -14,7 +14,11 @@ from functools import lru_cache
 _LITERALS = re.compile(r""""[^"]*"|'[^']*'|#.*""")
 _CALL = re.compile(r"([\w\])]+)\(")
 _OPERATOR = re.compile(r"^(?!for\b).*(\bin\b|\[[^\]]*:|[\w\])] *(\*|\+|%|@|==) *[\w(\[])")
-_QUICK = {"float", "long", "int", "bool", "len", "append", "from_numpy", "isinstance", "view", "detach", "unsqueeze"}
+_LEAVES = re.compile(r"(return|raise)\b")  # such a line has not run, if a later one has
+_QUICK = {  # or they let go of the GIL
+    *("float", "long", "int", "bool", "len", "append", "from_numpy", "isinstance", "view", "detach"),
+    *("unsqueeze", "zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint"),
+}
 _MOST_LINES = 8
 
 
@@ -24,6 +28,8 @@ def likely_lines(file: str, line: int, is_entry: bool) -> tuple[int, ...]:
     found = []
     for number in range(line, max(0, line - _MOST_LINES), -1) if sys.version_info >= (3, 10) else ():
         text = _LITERALS.sub("x", linecache.getline(file, number)).strip()
+        if number < line and _LEAVES.match(text):
+            continue
         calls = set(_CALL.findall(text))
         if text.startswith("def ") or (calls if number < line else not is_entry and calls - _QUICK):
             break
