@@ -13,6 +13,7 @@ import torch
 
 from lightning_gpu_health.leaks import objects
 from lightning_gpu_health.leaks.census import HOOKS, Holding
+from lightning_gpu_health.leaks.reach import names_in, reachable_from, runs_once
 from lightning_gpu_health.leaks.syntax import (
     HOOKING,
     assigned,
@@ -28,21 +29,14 @@ from lightning_gpu_health.leaks.syntax import (
     words,
 )
 from lightning_gpu_health.record.observed import Store
-from lightning_gpu_health.record.paths import STANDARD, is_users
 
 _ADDS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "put_nowait", "setdefault", "write"}
 _PUSHES = {"heappush", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
 _EMPTIES = {"clear", "reset", "pop", "popleft", "popitem", "remove", "discard", "get_nowait", "detach_"}
 _PART_OF = {"setdefault", "get", "mul_", "add_", "values", "items", "parameters", "buffers", "state_dict"}
-_RUNS_ONCE = {"__init__", "setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_train_end"}
 _NEW_KEYS = {"global_step", "total_batch_idx", "len"}
 _BUILDS = {"tolist", "ListComp", "DictComp", "List", "Dict", "list", "dict", "load", "readlines", "to_dict", "sorted"}
 _BETWEEN_EPOCHS = ("epoch", "validation", "checkpoint")
-_STANDARD_FILES = (
-    *(f"{STANDARD}{name}" for name in ("queue", "heapq", "collections", "functools", "bisect")),
-    "<frozen",
-)
-_MOST_FUNCTIONS = 3000
 _IS_LOOP = "_gpu_health_loop"
 
 
@@ -95,7 +89,7 @@ def store_of_cache(owner: Any) -> Store | None:
 def find_assignment(name: str, cls: type) -> Store:
     """The line that makes the attribute `name`. Of several, one that plainly builds a list or a dict."""
     search, found = _Search(Target(frozenset(), None, False, False), set()), []
-    for function, _ in _reachable(objects.ancestors(cls), []):
+    for function, _ in reachable_from(objects.ancestors(cls), []):
         code = function.__code__
         for definition in search.parse(code.co_filename).get(code.co_firstlineno, []) if name in code.co_names else ():
             for node in ast.walk(definition):
@@ -106,15 +100,15 @@ def find_assignment(name: str, cls: type) -> Store:
 
 def find_store(target: Target, classes: Iterable[type], functions: Sequence[types.FunctionType]) -> Store:
     """Only the code of objects in this run is read: another class in the file may use the same name."""
-    reachable = _reachable(classes, functions)
-    recurring = (function for function, _ in reachable if not _runs_once(function.__name__))
-    search = _Search(target, {name for function in recurring for name in _names_in(function.__code__)})
+    reachable = reachable_from(classes, functions)
+    recurring = (function for function, _ in reachable if not runs_once(function.__name__))
+    search = _Search(target, {name for function in recurring for name in names_in(function.__code__)})
     for function, cls in reachable:
         wanted = (target.names | target.metric_names) or {"setattr"}
-        if wanted & _names_in(function.__code__):
+        if wanted & names_in(function.__code__):
             search.read(function, cls, set())
     for function, cls in reachable:
-        if search.getters & _names_in(function.__code__):
+        if search.getters & names_in(function.__code__):
             search.read(function, cls, {"<with getters>"})
     best = min(search.stores, key=lambda found: found[0], default=(None, Store()))[1]
     hooks = (function.__name__ for function, _ in reachable if function.__name__.startswith("on_"))
@@ -133,61 +127,6 @@ def as_loop(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
     function = types.FunctionType(code, names, closure=tuple(types.CellType() for _ in code.co_freevars))
     vars(function)[_IS_LOOP] = True
     return function
-
-
-def _runs_once(name: str) -> bool:
-    """Or not at all, during training."""
-    return name in _RUNS_ONCE or name.startswith(("configure_", "on_test_", "on_predict_", "test_step"))
-
-
-def _reachable(
-    classes: Iterable[type], functions: Sequence[types.FunctionType]
-) -> list[tuple[types.FunctionType, type | None]]:
-    """The classes' methods, these functions, and the user's functions that any of them name.
-
-    An installed package counts as the user's if one of these classes or functions is from it.
-    """
-    classes = [cls for cls in classes if not objects.is_library(objects.module_name(cls))]
-    found: list[tuple[Any, type | None]] = [
-        (value, cls)
-        for cls in classes
-        if not objects.module_name(cls).startswith("torchmetrics")
-        for value in objects.class_dict(cls).values()
-    ]
-    found += [(function, None) for function in functions]
-    packages = {_package(objects.module_name(cls)) for cls in classes} | {_package(one.__module__) for one in functions}
-    reached: dict[types.FunctionType, type | None] = {}
-    for value, cls in found:
-        function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-        if type(function) is not types.FunctionType or function in reached or len(reached) > _MOST_FUNCTIONS:
-            continue
-        reached[function] = cls
-        found.append((vars(function).get("__wrapped__"), cls))
-        if _is_read(function, packages):
-            names = _names_in(function.__code__)
-            named = [function.__globals__.get(name) for name in names]
-            modules = [vars(one) for one in named if type(one) is types.ModuleType]
-            named += [module.get(name) for module in modules for name in names]
-            found += [(one, None) for one in (*named, *dict(objects.attributes(function)).values())]
-    return [(function, cls) for function, cls in reached.items() if _is_read(function, packages)]
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-def _is_read(function: types.FunctionType, packages: set[str]) -> bool:
-    file = function.__code__.co_filename
-    is_foreign = objects.is_library(str(function.__module__)) or file.startswith(_STANDARD_FILES)
-    return not is_foreign and (is_users(file) or _package(function.__module__) in packages)
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    names = {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
-    return names
 
 
 class _Search:
@@ -216,17 +155,15 @@ class _Search:
     def calls_always(self, function: types.FunctionType) -> bool:
         """Whether its calls of a function that stores, if any, stand under no condition that may end."""
         code = function.__code__
-        definitions = (
-            self.parse(code.co_filename).get(code.co_firstlineno, []) if self.storing & _names_in(code) else []
-        )
+        definitions = self.parse(code.co_filename).get(code.co_firstlineno, []) if self.storing & names_in(code) else []
         calls = (pair for definition in definitions for pair in guarded(definition) if isinstance(pair[0], ast.Call))
         return all(go_on_holding(tests) for call, tests in calls if callee(call) in self.storing)
 
     def may_unhook(self, reachable: list[tuple[types.FunctionType, type | None]]) -> bool:
         """Whether the handle of one of torch's hooks is kept, and a handle may be removed while training runs."""
         codes = [function.__code__ for function, _ in reachable]
-        hooking = (code for code in codes if any(map(HOOKING.fullmatch, _names_in(code))))
-        removing = (code for code in codes if "remove" in _names_in(code) and not _runs_once(code.co_name))
+        hooking = (code for code in codes if any(map(HOOKING.fullmatch, names_in(code))))
+        removing = (code for code in codes if "remove" in names_in(code) and not runs_once(code.co_name))
         return any(keeps_a_handle(tree) for code in hooking for tree in self._trees(code)) and any(
             removes_a_handle(tree) for code in removing for tree in self._trees(code)
         )
@@ -389,7 +326,7 @@ class _Function:
         is_hook = name.startswith(("on_", "__call__", "forward")) or name.endswith("_step") or self.cls is None
         if self._checks_size(tests):
             self.search.bounded = True
-        elif (is_hook or name in self.search.called) and not _runs_once(name) and not first_use:
+        elif (is_hook or name in self.search.called) and not runs_once(name) and not first_use:
             self.search.releasing.add(name)
 
     def _checks_size(self, tests: tuple[ast.expr, ...]) -> bool:

@@ -101,7 +101,7 @@ def test_a_rare_sync_is_told_from_a_frequent_one_that_costs_nothing(monkeypatch)
 
     monkeypatch.setattr(cuda, "device_uuid", lambda device: "unknown to NVML")
     model = Plants(plant)
-    found = finding(run(model, 130), "idle_in_step")
+    found = finding(run(model, 145), "idle_in_step")
     assert (found.severity, found.evidence["cause"], named(found)) == ("warning", "sync", marked(plant))
 
 

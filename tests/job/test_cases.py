@@ -48,7 +48,7 @@ def test_every_epoch_is_slower(monkeypatch):
     monkeypatch.setattr("lightning_gpu_health.callbacks.run.now", time.thread_time)  # which a busy machine leaves be
     layer, state = torch.nn.Linear(256, 256), torch.zeros(32, 256)
     with watch(layer) as health:
-        for _ in range(5):
+        for _ in range(9):
             for batch in health.iterate([torch.randn(32, 256)] * 40):
                 state = 0.99 * state + layer(batch)  # cause
                 state.square().mean().backward(retain_graph=True)

@@ -42,7 +42,7 @@ class StepTraceProbe(Probe):
         self.context = context
         self._schedules = {"step": TraceSchedule(WARMUP_STEPS + 2), "validation": TraceSchedule(3)}
         self._kind, self._validated = "step", 0
-        self._began: float | None = None  # of the batch under way, unless it is traced
+        self._began: float | None = None  # of the batch under way
         self._seconds: dict[str, float | None] = dict.fromkeys(self._schedules)  # of each kind's last batch
         self._tracer: Tracer | None = None  # until its events have been read
         self._traced = "step", 0  # its kind and its period
@@ -68,7 +68,7 @@ class StepTraceProbe(Probe):
         if has_compiled():
             raise Unavailable("a trace function must not run inside code from torch.compile")
         if sys.gettrace() is None and not torch.cuda.get_sync_debug_mode():  # else the user is debugging
-            self._traced, self._began = (kind, schedule.period if schedule.is_periodic else 0), None
+            self._traced = kind, schedule.period if schedule.is_periodic else 0
             self._tracer = Tracer(context.clock, context.lines, self._events, context.loop.frames())
             self._tracer.start()
 
