@@ -34,6 +34,10 @@ class Blame:
         is_sure = first - second >= 2 * math.sqrt((first + second) / self.samples)
         return self.places[0] if first >= max(thresholds.LEADING_SHARE, 2 * second) and is_sure else None
 
+    def text(self, place: Place | None) -> str:
+        """Its line of source, where there is one."""
+        return self.texts.get(place.key, "") if place else ""
+
     def evidence(self) -> dict[str, Any]:
         leader = vars(self.leader) if self.leader else {}
         if not leader and self.places and not self.places[0].file and self.samples >= thresholds.FEWEST_SAMPLES:

@@ -167,7 +167,7 @@ def _cheaper(loading: Loading, blame: Blame, in_memory: bool) -> tuple[str, bool
         return "fetch whole batches from the data set, with batch_size=None and sampler=BatchSampler(...)", False
     if leader and loading.cause in ("cpu", "unknown"):
         what = "this line" if leader.file else leader.call
-        is_random = "rand" in f"{leader.call} {blame.texts.get(leader.key, '')}".lower()
+        is_random = "rand" in f"{leader.call} {blame.text(leader)}".lower()
         once = ", as with one operation on a whole array" if is_random else ", or do its work once, before training"
         return f"make {what} cheaper{once}", leader.share >= thresholds.ENDS_THE_WAIT
     return {

@@ -121,7 +121,7 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
     if cost:
         fix = "save less often (ModelCheckpoint(every_n_epochs=...)), or leave frozen weights out"
         blame = evidence.blame("checkpoint")
-        text = blame.texts.get(blame.leader.key, "") if blame.leader else ""
+        text = blame.text(blame.leader)
         if text and "save" not in text:  # work of the user's, which saving in the background would not take along
             fix = "make this line cheaper, or save less often (ModelCheckpoint(every_n_epochs=...))"
         elif evidence.environment.can_save_async:
@@ -195,6 +195,6 @@ def gc_pauses(evidence: Evidence) -> Iterator[Finding]:
         summary = f"{cost.in_all()}, mostly during {phase}"
         blame = evidence.blame(phase, places.COLLECTOR.__eq__)
         fix = "call gc.freeze() once set-up is done, and make fewer small objects per batch"
-        if any("gc.collect(" in blame.texts.get(place.key, "") for place in blame.places):
+        if any("gc.collect(" in blame.text(place) for place in blame.places):
             fix = "drop gc.collect(), or call gc.freeze() once set-up is done, so that it has less to go through"
         yield cost.finding("gc_pauses", phase, "Python's garbage collector takes the time", summary, fix, blame)

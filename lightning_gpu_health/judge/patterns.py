@@ -70,9 +70,7 @@ def cheaper_loading(blame: Blame, in_memory: bool = False) -> tuple[str | None, 
     shares: dict[Pattern, float] = {}
     for place in blame.places if blame.samples >= thresholds.FEWEST_SAMPLES else ():
         is_table = in_memory and (place.function or "").endswith("__getitem__")
-        if pattern := _pattern_of(
-            replace(place, call="TensorDataset") if is_table else place, blame.texts.get(place.key, "")
-        ):
+        if pattern := _pattern_of(replace(place, call="TensorDataset") if is_table else place, blame.text(place)):
             shares[pattern] = shares.get(pattern, 0.0) + place.share
     for pattern in [pattern for pattern, share in shares.items() if pattern.call in _ALSO and share >= _SEEN]:
         shares[pattern] += sum(one.share for one in blame.places if re.search(_ALSO[pattern.call], one.call or ""))

@@ -38,7 +38,7 @@ def explain(evidence: Evidence, idle: float, busy: float) -> tuple[str, Blame, s
 def waits_for_the_device(blame: Blame) -> bool:
     """By the text of its first line."""
     first = blame.places[0] if blame.places else None
-    return bool(first and _READS.search(blame.texts.get(first.key, "").partition("#")[0]) and _may_be_torch(first))
+    return bool(first and _READS.search(blame.text(first).partition("#")[0]) and _may_be_torch(first))
 
 
 def _in_steps(evidence: Evidence) -> Iterator[tuple[str, list[tuple[Place, float]], float]]:

@@ -7,8 +7,7 @@ import types
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import islice
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
@@ -52,12 +51,12 @@ class Holding:
     def keys(self, attached: bool) -> frozenset[str]:
         """Those of a dict's keys that hold graphs, or else a good part of its bytes."""
         if attached:
-            return frozenset(key for key, found in self.entries.items() if any(graphs.is_attached(t) for t, _ in found))
+            return self.keys_with(graphs.is_attached)
         sizes = {key: sum(replace(self, tensors=found).sizes()) for key, found in self.entries.items()}
         return frozenset(key for key, size in sizes.items() if size and size >= max(sizes.values()) / 4)
 
-    def shared_keys(self) -> frozenset[str]:
-        return frozenset(key for key, found in self.entries.items() if any(graphs.is_shared(t) for t, _ in found))
+    def keys_with(self, is_wanted: Callable[[Tensor], bool]) -> frozenset[str]:
+        return frozenset(key for key, found in self.entries.items() if any(is_wanted(t) for t, _ in found))
 
     def attached(self) -> list[tuple[Tensor, float]]:
         return [(tensor, weight) for tensor, weight in self.tensors if graphs.is_attached(tensor)]
@@ -86,13 +85,13 @@ class Census:
         self._walk(owners)
         self.classes_of_roots = self.classes
         in_this_run = list(self.functions)
-        self._users = {"__main__", *_users_modules(len(sys.modules))}
         self._walk(self._namespaces())
         self.functions = in_this_run
 
     def classes_for(self, holding: Holding) -> list[type]:
         """Those whose code may touch a holder. A library's object that merely sits in a global is left out."""
-        own = [cls for cls in self.classes if objects.module_name(cls) in self._users]
+        users = {"__main__", *_users_modules(len(sys.modules))}
+        own = [cls for cls in self.classes if objects.module_name(cls) in users]
         return [*self.classes_of_roots, *objects.ancestors(type(holding.owner.value)), *own]
 
     @property
@@ -212,8 +211,8 @@ def _module_items(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
         elif name in ("_modules", "_buffers", "_parameters") and issubclass(type(value), dict):
             plain += dict.copy(value).items()
         elif name in HOOKS and issubclass(type(value), dict):
-            hooks = [("<hook>", hook) for hook in islice(dict.values(value), _MANY_HOOKS)]
-            plain += hooks if len(hooks) < _MANY_HOOKS else [(name, value)]
+            is_pile = dict.__len__(value) >= _MANY_HOOKS
+            plain += [(name, value)] if is_pile else [("<hook>", hook) for hook in dict.copy(value).values()]
     return plain
 
 

@@ -159,7 +159,7 @@ class LeakDetector:
                 store = store_of_cache(holding.owner.value) or find_store(target, *code)
                 track.store = replace(store, bounded=store.bounded or holding.capped)
                 if any(graphs.is_shared(tensor) for tensor, _ in holding.tensors):
-                    shared = replace(target, attached=False, keys=holding.shared_keys())
+                    shared = replace(target, attached=False, keys=holding.keys_with(graphs.is_shared))
                     track.shared_store = find_store(shared, *code)
                 track.metric = holding.owner.path if objects.derives(type(holding.owner.value), Metric) else None
             self._growths[path] = self._describe(path, track)

@@ -50,7 +50,7 @@ class CompilerProbe(Probe):
         record, times = self.context.record, _compile_times()
         if len(times) != self._seen:
             new, self._seen = times[self._seen :], len(times)
-            if record.compiles.gave_up_at is None and _limits_reached() > self._before[1]:
+            if record.compiles.gave_up_at is None and self._has_given_up():
                 record.compiles = replace(record.compiles, gave_up_at=record.steps)
             if record.steps > WARMUP_STEPS and new:
                 self._seconds += sum(new)
@@ -71,7 +71,7 @@ class CompilerProbe(Probe):
         if code is None or not new[code]:
             return
         attempts, text = _attempts([str(getattr(failure, "reason", failure)) for failure in new[code]])
-        gave_up = _limits_reached() > self._before[1]
+        gave_up = self._has_given_up()
         lines = [(file, int(line)) for file, line in _GUARDS_LINE.findall(text)] + [
             (code.co_filename, code.co_firstlineno)
         ]
@@ -90,6 +90,9 @@ class CompilerProbe(Probe):
             file=file,
             line=line,
         )
+
+    def _has_given_up(self) -> bool:
+        return _limits_reached() > self._before[1]
 
     def _tunes_convolutions(self) -> bool:
         if self.context.device.type != "cuda" or not torch.backends.cudnn.benchmark:

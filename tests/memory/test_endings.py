@@ -63,7 +63,6 @@ def test_batches_that_will_not_fit_into_shared_memory(monkeypatch, size):
 def spare_handles(monkeypatch, count):
     limit = len(os.listdir("/proc/self/fd")) + count
     monkeypatch.setattr(machine, "open_files_limit", lambda: limit)
-    return limit
 
 
 def test_the_line_that_keeps_handles_is_told_from_its_neighbours(monkeypatch):
