@@ -39,21 +39,24 @@ class Guard:
             return None
         try:
             result = function(*args)
-        except Unavailable as reason:
-            self.unavailable(part, str(reason))
-            return None
         except Exception as error:
-            is_users = is_from_a_handler(error)
-            if is_users and self._held is not None:
-                self._held.append(error)
-            elif is_users or self._strict:
-                raise
-            else:
-                self._failed(part, function, describe(error))
+            self.caught(part, function, error)
             return None
         if part in self._streaks:
             self._worked(part, function)
         return result
+
+    def caught(self, part: str, function: object, error: Exception) -> None:
+        """What `call` does with an error. The device's clock, which runs too often for that, hands its own in."""
+        is_users = not isinstance(error, Unavailable) and is_from_a_handler(error)
+        if isinstance(error, Unavailable):
+            self.unavailable(part, str(error))
+        elif is_users and self._held is not None:
+            self._held.append(error)
+        elif is_users or self._strict:
+            raise error
+        else:
+            self._failed(part, function, describe(error))
 
     def start(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         """Like `call`, and lists the part as on unless it says otherwise."""
@@ -94,7 +97,7 @@ class Guard:
         if self._failures[part] == 1 and not self._quiet:
             message = f"gpu-health: {part} failed, and training goes on: {reason!r}"
             try:
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
             except Exception:  # the user runs with warnings as errors
                 with suppress(Exception):
                     print(message, file=sys.stderr)

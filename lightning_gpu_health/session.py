@@ -15,7 +15,7 @@ from lightning_gpu_health.export.sinks import Sink
 from lightning_gpu_health.guard import Guard, Listeners
 from lightning_gpu_health.judge.assemble import assemble, summarise
 from lightning_gpu_health.leaks import objects
-from lightning_gpu_health.measure import device_clock, exchange
+from lightning_gpu_health.measure import exchange
 from lightning_gpu_health.measure.phases import OWN, Region
 from lightning_gpu_health.measure.probe import Context, Probe, Step
 from lightning_gpu_health.measure.recorder import WindowRecorder
@@ -55,7 +55,7 @@ class Session:
             self.exchange = guard.start(exchange.PROBE, join)
         self._publisher = Publisher(Listeners(guard, Sink), sinks, metrics, self.exchange)
         self._sampler = Sampler(self._publisher.work_in_background)
-        context.recorder = WindowRecorder(context, self._sampler, partial(guard.call, device_clock.PROBE))
+        context.recorder = WindowRecorder(context, self._sampler, guard)
         context.recorder.fill = partial(self.tell, Probe.fill)
         context.say, context.report_now = self._publisher.say, lambda: self._publisher.progress(self._report())
         for kind in PROBES:

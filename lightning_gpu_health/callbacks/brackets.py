@@ -70,7 +70,8 @@ class Brackets:
         put(trainer.profiler, "stop", self._stop)
         for owner, method, what in self._loop.unbracketed():
             put(owner, method, self._call, what)
-        put(trainer.precision_plugin, "convert_input", self._cast)
+        plugin = trainer.precision_plugin
+        put(plugin, "convert_input", self._cast, not internals.does_nothing(plugin, "convert_input"))
         if trainer.strategy.root_device.type == "cuda":
             put(trainer.strategy, "batch_to_device", self._copy)
         if self._session.context.record.stage == "fit" and internals.steps_by_hand(trainer.lightning_module):
@@ -124,8 +125,8 @@ class Brackets:
         closure = closure if is_compiling() else partial(self._call, "closure", closure)
         return self._call("manual optimizer", step, optimizer, closure, *args, **kwargs)
 
-    def _cast(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
-        cast = self._call("cast", convert_input, data)
+    def _cast(self, is_timed: bool, convert_input: Callable[[Any], Any], data: Any) -> Any:
+        cast = self._call("cast", convert_input, data) if is_timed else convert_input(data)
         if self._looks_at_batch("loop"):
             self._session.tell(Probe.see_transfer, data, cast)
         return cast

@@ -22,6 +22,7 @@ is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is
 )
 
 _MOST_LOADERS = 100
+_EMPTY_HOOKS = (".callbacks.callback", ".core.hooks", "fabric.plugins.precision.precision")  # their modules
 _NEEDED = (
     "profiler.profile",
     "profiler.start",
@@ -73,7 +74,7 @@ def startup_stages(trainer: Any) -> Iterator[tuple[Any, str, str, str]]:
 def does_nothing(owner: object, hook: str) -> bool:
     """Whether a hook is still Lightning's empty one."""
     function = getattr(getattr(owner, hook, None), "__func__", None)
-    return getattr(function, "__module__", "").endswith((".callbacks.callback", ".core.hooks"))
+    return getattr(function, "__module__", "").endswith(_EMPTY_HOOKS)
 
 
 def steps_by_hand(module: Any) -> bool:
@@ -208,7 +209,7 @@ class Loop:
     def should_log(self) -> bool:
         trainer = self._trainer
         every = trainer.log_every_n_steps
-        if not every or not trainer.loggers or ((self.axis_step() + 1) % every and not trainer.should_stop):
+        if not every or ((self.axis_step() + 1) % every and not trainer.should_stop) or not trainer.loggers:
             return False
         accumulating = getattr(self._fit_loop, "_should_accumulate", None)
         return not (accumulating and accumulating())

@@ -8,6 +8,7 @@ draws the same random numbers, and is handed over again.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Callable, Iterator
 
@@ -91,7 +92,7 @@ class Feed:
 
     def _tell(self, listener: Callable[..., object], *args: object) -> None:
         """This runs inside Lightning's fetch, where no error of ours may be raised."""
-        _, error = attempt(lambda: listener(self, *args))
+        _, error = attempt(partial(listener, self, *args))
         if error is not None:
             self.failure = f"the loader could not be checked ({describe(error)}); set the number yourself"
 

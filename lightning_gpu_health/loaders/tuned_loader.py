@@ -139,17 +139,17 @@ class TunedLoader:
         return self._is_wanted or not self._record.steps
 
     def _before_fetch(self, feed: Feed) -> None:
-        checks, began = self.checks, self._now()
+        checks, given, began = self.checks, self.given, self._now()
         if checks is None or self.objection:
             feed.watches_for_edits = False
             return
-        if not (self.given or self.epoch.batches or checks.has_reference) and self._needs_reference():
+        if not (given or self.epoch.batches or checks.has_reference) and self._needs_reference():
             checks.make_reference(feed.sampler_iterator)
         # The user's own workers would miss an edit as ours do, so with those only the moment of a switch counts.
         switches = feed.order is not None and self.epoch.batches > 0
-        if switches if self.given else self.workers is not None:
+        if switches if given else self.workers is not None:
             checks.unchecked_since = checks.unchecked_since or self._record.steps + 1
-        is_due = self.given or self.workers is None or self._progress.is_last_step() or checks.is_due()
+        is_due = given or self.workers is None or self._progress.is_last_step() or checks.is_due()
         if checks.unchecked_since is not None and is_due:
             checks.compare()
         if feed.order is None:  # else this time counts as starting
@@ -161,7 +161,7 @@ class TunedLoader:
         epoch.waited, epoch.overhead = epoch.waited + seconds, epoch.overhead + starting
         self._waited += seconds
         if self.checks is not None:
-            is_slow = not self.given and seconds > SLOW_FETCH and epoch.batches > 1
+            is_slow = seconds > SLOW_FETCH and not self.given and epoch.batches > 1
             self.checks.count_batch(is_wanted=is_slow or self.workers is not None)
 
     def _charge(self, began: float) -> None:

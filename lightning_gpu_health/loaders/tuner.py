@@ -28,6 +28,7 @@ _TAP = "tuner"
 _FIRST_STEPS = 5
 _WINDOW_STEPS = 12
 _WINDOW_SECONDS = 0.5
+_LONGEST_LOOK_GAP = 500  # steps
 _WAIT_RETURNS = 1.3  # steps this much slower than when a move did not pay are a new situation
 _MOST_CHANGES = 100
 _CACHES = "the data set is still filling a cache in memory, and what workers add to it is lost with them"
@@ -138,6 +139,8 @@ class Tuner(Probe):
         steps = burst * max(3, math.ceil(_WINDOW_STEPS / burst))
         if self._window.wall > 0:  # with very short steps, look less often
             steps = max(steps, burst * min(1000, int(_WINDOW_SECONDS * self._window.steps / self._window.wall / burst)))
+        if self._move is None:  # and likewise in a long run
+            steps = max(steps, burst * (min(_LONGEST_LOOK_GAP, step // 50) // burst))
         self._next_look = step + steps
         if self._window.steps >= _WINDOW_STEPS // 2 and self._window.wall >= _WINDOW_SECONDS:
             window, self._window = self._window, Window()

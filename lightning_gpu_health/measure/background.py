@@ -10,10 +10,13 @@ from lightning_gpu_health.record.cpu_clock import thread_time
 
 
 class Pace:
-    """Spaces out a job: often at first, so that a short run is seen, and never beyond a share of one core."""
+    """Spaces out a job: often at first, so that a short run is seen, and never beyond a share of one core.
 
-    def __init__(self, shortest: float, longest: float, share: float) -> None:
-        self._shortest, self._longest, self._share = shortest, longest, share
+    Between the shortest and the longest gap, the gap is the run's age times `growth`.
+    """
+
+    def __init__(self, shortest: float, longest: float, share: float, growth: float = 1 / 8) -> None:
+        self._shortest, self._longest, self._share, self._growth = shortest, longest, share, growth
         self._began = self._last = monotonic()
         self._cost = 0.0
 
@@ -22,7 +25,7 @@ class Pace:
 
     def left(self) -> float:
         """Seconds until the job is due."""
-        gap = min(self._longest, max(self._shortest, (self._last - self._began) / 8))
+        gap = min(self._longest, max(self._shortest, (self._last - self._began) * self._growth))
         return self._last + max(gap, self._cost / self._share) - monotonic()
 
     def run(self, job: Callable[[float], object]) -> None:

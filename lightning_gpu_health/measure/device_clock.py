@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, Callable, Optional, Protocol, Tuple
+from typing import Any, List, Optional, Protocol, Tuple
 
+from lightning_gpu_health.guard import Guard
 from lightning_gpu_health.measure.phases import CAST, COPY, OTHER, OWN, QUEUED_WORK, STEP, Category, Region
 from lightning_gpu_health.measure.window_builder import WindowBuilder
 
@@ -17,14 +17,19 @@ _SHORT_GAP = 0.0003  # seconds
 _STEPS_PER_READ = 16  # reading many events in one go costs far less for each
 _UNKNOWN_SPAN = 2.5  # seconds allowed for a span before any has been measured
 
+_UNTIMED = Category("step", None, False)  # of a span in which the pool had no event to spare
+
 Batch = Tuple[Optional[float], int]  # samples, elements
+Trail = List[Tuple[Category, float]]  # the regions that the host went through, and its seconds in each
+# The time up to an event. It is all the category's, or else shared among the trail. The batches ended with it.
+Span = Tuple[Any, Optional[Category], Trail, List[Batch]]
 
 
 class Stream(Protocol):
     """The little that we need of a device's queue."""
 
     def record(self, used: Any) -> Any:
-        """Queue an event, reusing `used` unless it is None."""
+        """Queue an event, reusing `used` unless it is None. During a graph capture it queues none, and gives None."""
 
     def is_done(self, event: Any) -> bool: ...
 
@@ -38,70 +43,56 @@ class Stream(Protocol):
         """Let go of all events."""
 
 
-@dataclass
-class _Span:
-    """The time up to `event`. It is all `category`'s, or else shared among the regions in `trail`."""
-
-    category: Category | None
-    trail: list[tuple[Category, float]] = field(default_factory=list)
-    event: Any = None
-    ends_step: list[Batch] = field(default_factory=list)
-    skipped_steps: int = 0
-    skipped_samples: float | None = 0.0
-    blind: bool = False
-
-    def is_short_gap(self) -> bool:
-        """Whether only a moment of the loop's own code has run since the last event."""
-        if self.category is not None or self.blind or any(category not in _LOOP_CODE for category, _ in self.trail):
-            return False
-        return sum(seconds for _, seconds in self.trail) < _SHORT_GAP
-
-
 class DeviceClock:
-    """Follows the host's clock from region to region, and fills the builder once the device has got there too."""
+    """Follows the host's clock from region to region, and fills the builder once the device has got there too.
 
-    def __init__(self, stream: Stream, builder: WindowBuilder, guarded: Callable[..., Any]) -> None:
-        self._stream = stream
-        self._builder = builder
-        self._guarded = guarded
+    `follow` runs a dozen times a step, with cold caches. So it only takes notes, which are worked through in bulk.
+    """
+
+    def __init__(self, stream: Stream, builder: WindowBuilder, guard: Guard) -> None:
+        self._stream, self._builder, self._guard = stream, builder, guard
         self._free: list[Any] = []
-        self._pending: deque[_Span] = deque()
-        self._open = _Span(None)
-        self._origin = stream.record(None)
-        self._following = True
-        self._settled_spans, self._settled_seconds = 0, 0.0
+        self._pending: deque[Span] = deque()
+        # The open span.
+        self._category: Category | None = None
+        self._trail: Trail = []
+        self._batches: list[Batch] = []
+        self._origin = stream.record(None)  # None once we have stopped following
+        self._settled = 0, 0.0  # spans, and their seconds
         self._unread_steps = 0
-        self.failed = False
+        self.failed = self._origin is None
 
     def follow(self, left: Region, entered: Region, elapsed: float) -> None:
-        if not self._following:
+        if self._origin is None:
             self._builder.spent[left.category] += elapsed
             return
-        span = self._open
-        if span.blind or (span.trail and span.trail[-1][0] is left.category):
-            span.trail[-1] = (span.trail[-1][0], span.trail[-1][1] + elapsed)
-        else:
-            span.trail.append((left.category, elapsed))
+        self._trail.append((left.category, elapsed))
         if left.span is entered.span:
             return
-        if entered.span in (COPY, STEP) and span.is_short_gap():  # not worth an event: it joins what follows
-            span.category = entered.span
-        elif not self._guarded(self._close_span, entered.span):
+        if self._category is None and entered.span in (COPY, STEP) and _is_short_gap(self._trail):
+            self._category = entered.span  # the gap is not worth an event, and joins what follows
+            return
+        try:
+            if len(self._pending) >= POOL_SIZE - 1 and not self._make_room():
+                self._category = _UNTIMED
+            elif (event := self._stream.record(self._free[-1] if self._free else None)) is not None:
+                del self._free[-1:]
+                self._pending.append((event, self._category, self._trail, self._batches))
+                self._category, self._trail, self._batches = entered.span, [], []
+        except Exception as error:  # noqa: BLE001
+            self._guard.caught(PROBE, self.follow, error)
             self._give_up()
 
     def queued_seconds(self) -> float:
         """About how long the device may need for what it has been given. It makes no call into CUDA."""
-        usual = self._settled_seconds / self._settled_spans if self._settled_spans else _UNKNOWN_SPAN
-        return len(self._pending) * usual
+        spans, seconds = self._settled
+        return len(self._pending) * (seconds / spans if spans else _UNKNOWN_SPAN)
 
     def end_step(self, samples: float | None, elements: int) -> None:
-        span = self._open
-        if span.blind:
-            span.skipped_steps += 1
-            known = samples is not None and span.skipped_samples is not None
-            span.skipped_samples = (samples or 0) + (span.skipped_samples or 0) if known else None
+        if self._category is _UNTIMED:
+            self._batches.append((samples, elements))
         elif self._pending:
-            self._pending[-1].ends_step.append((samples, elements))
+            self._pending[-1][-1].append((samples, elements))
         else:
             self._builder.end_step(samples, elements)
         self._unread_steps += 1
@@ -111,71 +102,66 @@ class DeviceClock:
     def catch_up(self) -> None:
         """Settle the steps that the device has finished."""
         self._unread_steps = 0
-        if self._following and not self._guarded(self._read, False):
+        if self._origin is not None and not self._guard.call(PROBE, self._read, False):
             self._give_up()
 
     def finish(self, wait: bool) -> None:
         """Settle every span. After an error the device may never answer, so the host's times stand in."""
-        if self._following:
+        if self._origin is not None:
             if wait:
-                self._guarded(self._drain)
-            self._guarded(self._read, True)
+                self._guard.call(PROBE, self._drain)
+            self._guard.call(PROBE, self._read, True)
             self._settle_by_host()
 
-    def _drain(self) -> None:
-        self._close_span(None, is_last=True)
-        if self._pending:
-            self._stream.wait_for(self._pending[-1].event)
+    def _make_room(self) -> bool:
+        self._read(True)
+        return len(self._pending) < POOL_SIZE - 1
 
-    def _close_span(self, next_category: Category | None, is_last: bool = False) -> bool:
-        span = self._open
-        if self._stream.is_capturing():
-            return True
-        if len(self._pending) >= POOL_SIZE - 1:
-            self._read(True)
-        if len(self._pending) >= POOL_SIZE - 1 and not is_last:
-            span.blind = True
-            return True
-        span.event = self._stream.record(self._free.pop() if self._free else None)
-        self._pending.append(span)
-        self._open = _Span(next_category)
-        return True
+    def _drain(self) -> None:
+        if (event := self._stream.record(self._free.pop() if self._free else None)) is not None:
+            self._close_span(event)
+            self._stream.wait_for(event)
+
+    def _close_span(self, event: Any) -> None:
+        self._pending.append((event, self._category, self._trail, self._batches))
+        self._category, self._trail, self._batches = None, [], []
 
     def _read(self, everything: bool) -> bool:
         """Settle finished spans, in whole steps unless told otherwise, so that a window never holds half of one."""
         if self._stream.is_capturing():
             return True
-        ready = 0
-        for index, span in enumerate(self._pending, 1):
-            if everything or span.ends_step or span.skipped_steps:
-                if not self._stream.is_done(span.event):
+        ready, total = 0, 0.0
+        for index, (event, _, _, batches) in enumerate(self._pending, 1):
+            if everything or batches:
+                if not self._stream.is_done(event):
                     break
                 ready = index
         for _ in range(ready):
-            event = self._pending[0].event
+            event = self._pending[0][0]
             seconds = self._stream.seconds_between(self._origin, event)
             if seconds >= 0:  # else training has moved to a stream that is ahead of the last
-                self._origin, event = event, self._origin
+                self._origin, event, total = event, self._origin, total + seconds
             self._free.append(event)
-            self._settle(self._pending.popleft(), max(0.0, seconds))
+            self._settle(self._pending.popleft(), seconds if seconds >= 0 else 0.0)
+        self._settled = self._settled[0] + ready, self._settled[1] + total
         return True
 
-    def _settle(self, span: _Span, seconds: float) -> None:
-        spent = self._builder.spent
-        self._settled_spans, self._settled_seconds = self._settled_spans + 1, self._settled_seconds + seconds
-        if span.blind:  # the host was a whole pool ahead, so the device had steps to work on
+    def _settle(self, span: Span, seconds: float) -> None:
+        spent, (_, category, trail, batches) = self._builder.spent, span
+        if category is _UNTIMED:  # the host was a whole pool ahead, so the device had steps to work on
             spent[STEP] += seconds
-            self._builder.skip_steps(span.skipped_steps, span.skipped_samples)
-        elif span.category is not None:
-            spent[span.category] += seconds
+            self._builder.skip_steps([samples for samples, _ in batches])
+            return
+        if category is not None:
+            spent[category] += seconds
         else:
             # The device finished earlier work first, so it sat through only the end of what the host did here.
-            for category, host_seconds in reversed(span.trail):
+            for category, host_seconds in reversed(trail):
                 share = min(seconds, host_seconds)
                 spent[category] += share
                 seconds -= share
             spent[QUEUED_WORK] += seconds
-        for batch in span.ends_step:
+        for batch in batches:
             self._builder.end_step(*batch)
 
     def _give_up(self) -> None:
@@ -183,12 +169,19 @@ class DeviceClock:
         self._settle_by_host()
 
     def _settle_by_host(self) -> None:
-        self._following = False
-        for span in (*self._pending, self._open):
-            self._settle(span, sum(seconds for _, seconds in span.trail))
-        self._pending.clear()
-        self._open = _Span(None)
+        self._origin = None
+        self._close_span(None)
+        while self._pending:
+            span = self._pending.popleft()
+            self._settle(span, sum(seconds for _, seconds in span[2]))
         # Left to the collector, the events could be destroyed in a forked worker, where that aborts the process.
         self._free.clear()
-        self._origin = None
         self._stream.close()
+
+
+def _is_short_gap(trail: Trail) -> bool:
+    """Whether only a moment of the loop's own code has run since the last event."""
+    total = 0.0
+    for category, seconds in trail:
+        total += seconds if category in _LOOP_CODE else _SHORT_GAP
+    return total < _SHORT_GAP

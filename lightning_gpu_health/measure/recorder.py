@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
-from lightning_gpu_health.measure.device_clock import DeviceClock
+from lightning_gpu_health.guard import Guard
+from lightning_gpu_health.measure.device_clock import PROBE, DeviceClock
 from lightning_gpu_health.measure.phases import OWN
 from lightning_gpu_health.measure.sampler import Sampler
 from lightning_gpu_health.measure.window_builder import StepSamples, WindowBuilder
@@ -19,14 +20,14 @@ _LONGEST_WINDOW = 1.0  # seconds, so that little is unrecorded if the process st
 
 
 class WindowRecorder:
-    """A tap collects the windows since it was last taken from. `guarded` runs the device clock's calls into CUDA."""
+    """A tap collects the windows since it was last taken from."""
 
-    def __init__(self, context: Context, sampler: Sampler, guarded: Callable[..., Any]) -> None:
+    def __init__(self, context: Context, sampler: Sampler, guard: Guard) -> None:
         self.fill: Callable[[Window], object] = lambda window: None
         self.sampler, self._record, self._clock = sampler, context.record, context.clock
         builder = WindowBuilder(defaultdict(float), StepSamples() if self._record.environment.world_size > 1 else None)
         stream = context.device.stream
-        self.device_clock: DeviceClock | None = guarded(DeviceClock, stream, builder, guarded) if stream else None
+        self.device_clock = guard.call(PROBE, DeviceClock, stream, builder, guard) if stream else None
         if self.device_clock is None:
             builder.spent = self._clock.spent
         else:

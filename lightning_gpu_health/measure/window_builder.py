@@ -53,14 +53,14 @@ class WindowBuilder:
         if self.steps >= self.full_at:
             self.on_full()
 
-    def skip_steps(self, steps: int, samples: float | None) -> None:
-        """Count steps whose phases the device clock could not tell apart."""
-        self.steps += steps
-        self._unmeasured += steps
+    def skip_steps(self, samples: list[float | None]) -> None:
+        """Count steps whose phases the device clock could not tell apart, given the samples of each."""
+        known = [count for count in samples if count is not None]
+        self.steps += len(samples)
+        self._unmeasured += len(samples)
         self._stepped = self._in_steps()
-        if samples is not None:
-            self._samples += samples
-            self._counted += steps
+        self._samples += sum(known)
+        self._counted += len(known)
 
     def _in_steps(self) -> float:
         return self.spent[STEP] + self.spent[BACKWARD] + self.spent[OPTIMIZER]

@@ -16,7 +16,7 @@ class WorkerMemoryProbe(Probe):
     name = "worker memory"
 
     def __init__(self, context: Context) -> None:
-        self._loaders, self.pace = context.loaders, Pace(0.15, 15.0, share=0.01)
+        self._loaders, self.pace = context.loaders, Pace(0.15, 60.0, share=0.01)
         self._first = 0, 0.0  # the worker's id, and its resident bytes when we first saw it
 
     def sample(self, elapsed: float) -> Window:

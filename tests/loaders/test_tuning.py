@@ -155,6 +155,13 @@ def test_it_looks_again_when_the_wait_returns():
     assert max(change.after for change in later if change.step > 70) > first.after
 
 
+def test_a_wait_that_begins_late_in_a_long_run():
+    data = Waits(2200, 0.0, lambda index: time.sleep(0.03 * (index >= 2000)) or index)
+    model, report = tune(DataLoader(data), step=0.002)
+    assert 2000 < report.workers.changes[0].step < 2150
+    assert in_order(model)
+
+
 def test_it_looks_again_when_fewer_workers_did_not_do_as_well():
     def slower_in_workers(seconds):
         time.sleep(seconds * (3 if get_worker_info() else 1))

@@ -4,13 +4,16 @@ import ctypes
 import shutil
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lightning_gpu_health.guard import Guard
+from lightning_gpu_health.measure import background
 from lightning_gpu_health.measure.gpu import jetson
-from lightning_gpu_health.measure.gpu.device import open_driver
+from lightning_gpu_health.measure.gpu.device import Device, open_driver
+from lightning_gpu_health.measure.gpu.probes import DriverProbe
 from tests.support.device import SimulatedGpu, use_device
 from tests.support.training import ROOT, Model, Recorder, finding, fit, loader, python, warned
 
@@ -47,6 +50,18 @@ def test_the_gpu_is_matched_by_uuid_not_by_index(stub):
     driver.close()
     assert (sample.mean("driver_busy"), sample.peaks["gpu_memory_mb"]) == (0.77, 3000)
     assert (sample.mean("gpu_power_w"), sample.mean("gpu_clock_mhz"), driver.max_clock_mhz) == (250, 1900, 2000)
+
+
+def test_nvml_is_read_less_often_once_a_run_is_minutes_old(stub, monkeypatch, clock):
+    monkeypatch.setattr(background, "monotonic", clock.now)
+    probe = DriverProbe(SimpleNamespace(device=Device(driver=open_driver(Guard(), lambda: "second"))))
+    gaps = []
+    for seconds in (50, 250):
+        clock.sleep(seconds)
+        probe.pace.run(probe.sample)
+        gaps.append(probe.pace.left())
+    probe.stop()
+    assert gaps == pytest.approx([0.14, 0.37])
 
 
 def test_a_driver_without_the_second_memory_call(stub):

@@ -32,7 +32,8 @@ class SimulatedGpu:
         return sum(max(0.0, min(end, to) - max(start, since)) for since, to in list(self.kernels))
 
     def record(self, used):
-        assert not self.capturing
+        if self.capturing:
+            return None
         self.events += used is None
         event = used or Event()
         event.time = max(self.clock.now(), self.free_at)

@@ -22,7 +22,10 @@ class CudaStream:
         self._left_behind: list[Any] = []  # the last event on each earlier stream, until it is done
 
     def record(self, used: Any) -> Any:
-        if self._current_handle() != self._handle:
+        handle = torch._C._cuda_getCurrentRawStream(self._index)  # unlike current_stream(), no call into CUDA
+        if handle and torch.cuda.is_current_stream_capturing():  # the default stream, 0, cannot be captured
+            return None
+        if handle != self._handle:
             self._left_behind += [] if self._latest is None else [self._latest]
             self._stream = torch.cuda.current_stream(self._index)
             self._handle = self._stream.cuda_stream
@@ -42,8 +45,7 @@ class CudaStream:
         return float(first.elapsed_time(second)) / 1000
 
     def is_capturing(self) -> bool:
-        """The default stream, whose handle is 0, cannot be captured."""
-        return self._current_handle() != 0 and bool(torch.cuda.is_current_stream_capturing())
+        return bool(torch._C._cuda_getCurrentRawStream(self._index) and torch.cuda.is_current_stream_capturing())
 
     def wait_for(self, event: Any) -> None:
         for last in (*self._left_behind, event):
@@ -51,10 +53,6 @@ class CudaStream:
 
     def close(self) -> None:
         self._latest, self._left_behind = None, []
-
-    def _current_handle(self) -> int:
-        """Unlike current_stream(), this makes no object and no call into CUDA."""
-        return torch._C._cuda_getCurrentRawStream(self._index)
 
 
 def submits_in_batches() -> bool:

@@ -30,7 +30,7 @@ _MISSING = (
 
 class Nvml(Driver):
     name = "nvml"
-    period = 0.14  # the driver renews its figure every 1/6 to 1 s
+    period, later_period = 0.14, 0.37  # the driver renews its figure every 1/6 to 1 s
 
     def __init__(self, uuid: str | None) -> None:
         """`uuid` is CUDA's, without a prefix. NVML's index need not match CUDA's, so that is never used."""

@@ -11,7 +11,7 @@ from lightning_gpu_health.record.window import Window
 class DriverProbe(Probe):
     def __init__(self, context: Context) -> None:
         self._driver = context.device.driver
-        self.pace = Pace(self._driver.period, self._driver.period, share=0.01)
+        self.pace = Pace(self._driver.period, self._driver.later_period or self._driver.period, 0.01, growth=1 / 400)
 
     @classmethod
     def name_in(cls, context: Context) -> str | None:

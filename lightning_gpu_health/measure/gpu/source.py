@@ -11,6 +11,7 @@ from lightning_gpu_health.record.window import Window
 class Driver:
     name: Literal["nvml", "jetson"] | None = None
     period = 1.0  # seconds between samples
+    later_period: float | None = None  # once a run is minutes old
     max_clock_mhz: float | None = None
 
     def sample(self, elapsed: float) -> Window:

@@ -17,6 +17,7 @@ class TraceSchedule:
 
     def __init__(self, first: int) -> None:
         self.period = 0  # batches between the last two long ones
+        self.is_periodic = False  # this batch should be a long one again
         self._first, self._jitter = first, random.Random(0)
         self._batch = self._last_long = self._traced = self._traced_periodic = 0
         self._due, self._periodic_due = first, 0
@@ -31,6 +32,7 @@ class TraceSchedule:
             usual = last_seconds if self._usual == math.inf else self._usual
             self._usual = usual + _MEMORY * (min(last_seconds, 2 * usual) - usual)
         self._batch, self._is_traced = self._batch + 1, False
+        self.is_periodic = self.period > 1 and self._batch == self._last_long + self.period
 
     def _is_long(self, seconds: float) -> bool:
         """A hiccup that is far shorter than the last long batch must not break their rhythm."""
@@ -41,11 +43,6 @@ class TraceSchedule:
             return is_like_the_last and (self.is_periodic or self._long_seconds > 2 * _LONG * self._usual)
         self._long_seconds = seconds if is_like_the_last else _FADES * self._long_seconds
         return is_like_the_last
-
-    @property
-    def is_periodic(self) -> bool:
-        """Whether this batch should be a long one again."""
-        return self.period > 1 and self._batch == self._last_long + self.period
 
     def takes_batch(self) -> bool:
         """Whether to trace this one. A yes counts as a trace."""
