@@ -85,8 +85,8 @@ def weigh(tensors: list[Tensor], floor: int, nodes_per_step: int, stand_for: flo
 
     `stand_for` says how many times as many tensors there are.
     """
-    walks = (walk(node_of(tensor), floor) for tensor in tensors)
-    nodes = list({id(node): node for node in islice(chain.from_iterable(walks), LONGEST_WALK)}.values())
+    walks = (islice(walk(node_of(tensor), floor), LONGEST_WALK) for tensor in tensors)
+    nodes = list({id(node): node for node in chain.from_iterable(walks)}.values())[:LONGEST_WALK]
     storages = {
         storage_of(saved)
         for node in nodes

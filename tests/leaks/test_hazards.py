@@ -8,6 +8,7 @@ from collections import deque
 import pytest
 import torch
 
+from lightning_gpu_health.leaks import graphs
 from lightning_gpu_health.leaks.census import Census
 from tests.leaks import patterns
 from tests.support.training import Model, fit, loader, python, warned
@@ -48,6 +49,18 @@ def test_none_of_the_users_code_is_run(clock):
     calls.clear()
     assert warned(fit(model, loader(60))) == ["graph_leak"]
     assert calls == []
+
+
+def test_nodes_that_several_tensors_share_do_not_hide_the_rest_of_a_graph():
+    def grown(tensor, nodes):
+        for _ in range(nodes):
+            tensor = tensor + tensor
+        return tensor
+
+    weight = torch.ones(1, requires_grad=True)
+    trunk = grown(weight, 300)
+    tensors = [grown(trunk, 1), grown(trunk, 1), grown(weight, 2000)]
+    assert graphs.weigh(tensors, 0, 2302, 1.0) == (pytest.approx(2302 * graphs.NODE_BYTES), 0)
 
 
 def test_nothing_is_kept_alive():
