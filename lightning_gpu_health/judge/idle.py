@@ -51,7 +51,8 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
     is_shared = whole.peaks.get(keys.GPU_PROCESSES, 0) > 1 or unexplained_busy(whole, environment, reading)
     cost = _by_the_driver(evidence, pauses)
     summary = f"the driver reads {units.percent(reading or 0)}"
-    if cost is None and (reading is None or is_shared or reading > 0.99) and traced >= thresholds.NOTE_SHARE:
+    is_traced = cost is None and (reading is None or is_shared or reading > 0.99) and traced >= thresholds.NOTE_SHARE
+    if is_traced:
         cost, summary = Cost(traced * (whole.wall - pauses), whole.wall, whole.steps, traced), "by traced steps"
     if cost is None or cost.seconds < thresholds.SMALLEST_COST * whole.steps:
         return
@@ -63,6 +64,8 @@ def idle_in_step(evidence: Evidence) -> Iterator[Finding]:
         phase = "validation" if in_validation else "step"
     else:
         (cause, blame, phase), exposed = untraced.explain(evidence, cost.seconds, (reading or 0) * whole.wall), []
+    if is_traced and cause == "launches":  # a trace cannot see between kernels that follow each other closely
+        summary = f"a rough figure, {summary}"
     found = blame.evidence()
     if cause == "sync":
         found["places"] = [*found["places"][:1], *Blame(exposed).evidence()["places"][:4]]

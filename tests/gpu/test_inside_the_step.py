@@ -185,6 +185,7 @@ def test_a_loop_of_tiny_kernels(has_driver):
     found = finding(run(Plants(plant), steps, is_bound=not has_driver), "idle_in_step")
     assert (found.evidence["cause"], named(found)) == ("launches", marked(plant))
     assert found.fix.startswith("replace the loop")
+    assert ("rough" in found.evidence["summary"]) != has_driver
 
 
 def test_a_loop_that_reads_from_the_device_in_each_round():
