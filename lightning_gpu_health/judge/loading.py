@@ -122,7 +122,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         "data_wait",
         f"{who} waits for the {kind} loader" + (f" {name}" if name else ""),
         f"{cost.per_step()}; {doing}",
-        fix,
+        fix + _where_the_line_is(evidence, blame),
         blame,
         **_most_gain(evidence, loading, cost) if fix.startswith(_MORE_WORKERS) else {},
         cause=loading.cause,
@@ -133,6 +133,13 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
         read_bytes_per_step=loading.read_bytes if keys.PROCESS.read_bytes in evidence.whole.sums else None,
         major_faults=evidence.whole.total(keys.PROCESS.major_faults) + evidence.whole.total(keys.WORKER.major_faults),
     )
+
+
+def _where_the_line_is(evidence: Evidence, blame: Blame) -> str:
+    package, first = evidence.environment.loader.package, blame.places[0] if blame.places else None
+    if not package or not first or first.file or first.call in _HANDING_OVER or _only_collates(blame):
+        return ""
+    return f'; to see the line in {package}, pass user_packages=["{package}"]'
 
 
 def _without_receiving(blame: Blame) -> Blame:

@@ -17,6 +17,7 @@ class Loader:
     name: Optional[str] = None  # its key or index among several
     in_memory: bool = False  # its data set only indexes what is in memory
     cache: Optional[str] = None  # the name of what its data set fills as it loads
+    package: Optional[str] = None  # the installed one that defines its data set, unless that is a framework
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from lightning_gpu_health import GpuHealth, watch
 from lightning_gpu_health.measure import machine, stall
@@ -218,6 +218,22 @@ def test_a_librarys_transform_is_named_by_its_class(tmp_path, monkeypatch):
     assert (named(found), found.evidence["call"]) == (marked(Augmented), "Blur")
     found = finding(fit(Model(0.002), batches(data), health=GpuHealth(user_packages=["augment"])), "input_bound")
     assert named(found) == (str(package / "__init__.py"), 10)
+
+
+def test_an_installed_data_set_is_told_how_to_get_its_line(tmp_path, monkeypatch):
+    module = tmp_path / "site-packages/corpus.py"
+    module.parent.mkdir()
+    module.write_text(
+        "import time, torch\n"
+        "class Corpus:\n    def __getitem__(self, index):\n        time.sleep(0.02)\n        return torch.ones(4, 8)\n"
+    )
+    monkeypatch.syspath_prepend(module.parent)
+    import corpus
+
+    data = batches(Subset(corpus.Corpus(), range(60)))
+    assert finding(fit(Model(0.002), data), "input_bound").fix.endswith('pass user_packages=["corpus"]')
+    found = finding(fit(Model(0.002), data, health=GpuHealth(user_packages=["corpus"])), "input_bound")
+    assert (named(found), "user_packages" in found.fix) == ((str(module), 4), False)
 
 
 def test_the_collectors_line():

@@ -39,6 +39,12 @@ class UserCode:
             found = self._known[file] = self._package(file)
         return found
 
+    def installed_home(self, value: object) -> str | None:
+        """The package that defines its class, if naming that as the user's could reveal a line."""
+        name = type(value).__module__.partition(".")[0]
+        file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+        return name if file and self.package(file) == name and name not in _FRAMEWORKS else None
+
     def _package(self, file: str) -> str:
         if file.startswith(self._homes) or file.startswith(_CELLS):
             return USER
