@@ -8,12 +8,13 @@ from lightning_gpu_health.judge import thresholds
 from lightning_gpu_health.judge.costs import OFF_THE_GPU, Cost, Evidence, waiter
 from lightning_gpu_health.judge.lines import Blame
 from lightning_gpu_health.judge.patterns import cheaper_loading
-from lightning_gpu_health.judge.rule import probe, rule, same_line, same_phase
+from lightning_gpu_health.judge.rule import marked, probe, rule, same_line, same_phase
 from lightning_gpu_health.judge.untraced import waits_for_the_device
 from lightning_gpu_health.record import keys, places, units
 from lightning_gpu_health.record.environment import Environment
 from lightning_gpu_health.record.figures import driver_busy
 from lightning_gpu_health.record.finding import Finding
+from lightning_gpu_health.record.report import Report
 
 _BETWEEN_PASSES = 'do less there; if it is real work, put it in health.phase("validation") or another phase'
 
@@ -30,7 +31,16 @@ def _named(evidence: Evidence, kind: keys.Key, phase: str) -> Iterator[tuple[str
             yield name, own[0].rpartition(".")[2], cost, evidence.blame(phase, own.__contains__)
 
 
-@rule()
+def _timed_copy(report: Report) -> str | None:
+    is_timed = report.environment.times_copy or report.seconds.get("h2d_copy")
+    return None if is_timed else "the copy is part of the step; pass device= to iterate()"
+
+
+def _trainer(report: Report) -> str | None:
+    return None if report.environment.has_trainer else "a plain loop has no callbacks; use slow_hook"
+
+
+@rule(_timed_copy)
 def h2d_bound(evidence: Evidence) -> Iterator[Finding]:
     cost, environment = evidence.lost("h2d_copy", lambda window: window.phase("h2d_copy")), evidence.environment
     if cost is None:
@@ -70,7 +80,7 @@ def _copy_fix(environment: Environment, pinned: bool, casting: bool) -> str:
     return "copy fewer bytes: send uint8, and convert in on_after_batch_transfer"
 
 
-@rule()
+@rule(marked("logging"))
 def slow_logger(evidence: Evidence) -> Iterator[Finding]:
     every = max(1, evidence.environment.log_every_n_steps)
     for name, _, cost, blame in _named(evidence, keys.LOGGER, "logging"):
@@ -90,7 +100,7 @@ def _hook_fix(hook: str, blame: Blame, evidence: Evidence) -> str:
     return f"do the work in {hook} less often, or in another thread or process"
 
 
-@rule()
+@rule(_trainer)
 def slow_callback(evidence: Evidence) -> Iterator[Finding]:
     for name, hook, cost, blame in _named(evidence, keys.CALLBACK, "callbacks"):
         bar = evidence.environment.progress_bar
@@ -105,7 +115,7 @@ def slow_callback(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_callback", "callbacks", message, summary, fix, blame, name=name, hook=hook)
 
 
-@rule()
+@rule(marked("callbacks", keys.HOOK.of("callbacks")))
 def slow_hook(evidence: Evidence) -> Iterator[Finding]:
     for hook, _, cost, blame in _named(evidence, keys.HOOK, "callbacks"):
         fix = _hook_fix(hook, blame, evidence)
@@ -115,7 +125,7 @@ def slow_hook(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_hook", "callbacks", message, cost.in_all(), fix, blame, name=hook)
 
 
-@rule()
+@rule(marked("checkpoint"))
 def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
     cost = evidence.lost("checkpoint", lambda window: window.phase("checkpoint"))
     if cost:
@@ -130,7 +140,7 @@ def slow_checkpoint(evidence: Evidence) -> Iterator[Finding]:
         yield cost.finding("slow_checkpoint", "checkpoint", message, cost.in_all(), fix, blame)
 
 
-@rule()
+@rule(marked("validation"))
 def slow_validation(evidence: Evidence) -> Iterator[Finding]:
     cost = evidence.lost("validation", lambda window: window.total(keys.VALIDATION_WAIT))
     if cost:

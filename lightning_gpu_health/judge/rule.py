@@ -54,6 +54,16 @@ def exact_phases(report: Report) -> str | None:
     )
 
 
+def marked(phase: str, key: Key | None = None) -> Need:
+    """Without a Trainer, a phase is seen only where the loop marks it. `key` tells that from other time in it."""
+
+    def need(report: Report) -> str | None:
+        is_marked = any(window.total(key) if key else window.phase(phase) for window in report.timeline.windows)
+        return None if report.environment.has_trainer or is_marked else f'the loop has no health.phase("{phase}")'
+
+    return need
+
+
 def driver(report: Report) -> str | None:
     return (
         None if report.busy_source in ("nvml", "jetson") else "it needs the GPU driver's readings; see gpu-health env"

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import make_dataclass
 from pathlib import Path
 
@@ -166,6 +167,30 @@ def test_an_error_passes_through_and_a_gate_raises(clock):
     with pytest.raises(GateFailed):
         train(Model(0.01, clock.sleep), loader(60, 0.03, clock.sleep), gate=Gate(min_busy_fraction=0.5))
     assert load_report("gpu_health").gate.verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("code", "phase"),
+    [
+        ("h2d_bound", "h2d_copy"),
+        ("slow_logger", "logging"),
+        ("slow_hook", "callbacks"),
+        ("slow_checkpoint", "checkpoint"),
+        ("slow_validation", "validation"),
+    ],
+)
+def test_a_gate_on_a_phase_that_the_loop_does_not_mark_is_inconclusive(clock, code, phase):
+    def run(is_marked):
+        with watch(gate=Gate(fail_on=code)) as health:
+            for _ in health.iterate(range(60)):
+                clock.sleep(0.1)
+                with health.phase(phase) if is_marked else nullcontext():
+                    clock.sleep(0.001)
+        return health.report.gate.verdict
+
+    assert run(is_marked=True) == "pass"
+    with pytest.raises(GateFailed, match="inconclusive"):
+        run(is_marked=False)
 
 
 def test_misuse():
