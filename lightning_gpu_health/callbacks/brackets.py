@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager, nullcontext
+import re
+from contextlib import ContextDecorator, contextmanager, nullcontext
 from functools import partial
 from threading import get_ident
 from typing import Any, Callable, ContextManager, Iterator
@@ -17,9 +18,12 @@ from lightning_gpu_health.record import keys
 from lightning_gpu_health.session import Session
 
 PROBE = "phases"
-_LIGHTNINGS = ("[", "run_training_")  # how its own names begin; any other is the user's, and no phase
-_NOTHING = nullcontext()
-_TRAIN_FETCH = "train_dataloader_next"
+# Its own names. Any other is the user's, and no phase.
+_LIGHTNINGS = re.compile(
+    r"\[(LightningModule|LightningDataModule|Callback|Strategy)\].*\.\w+|run_training_(epoch|batch)", re.S
+)
+_TRAIN_FETCH = "].train_dataloader_next"
+_OTHER_FETCHES = ("].val_next", "].test_next", "].predict_next")
 _TRIVIAL_HOOKS = ("on_train_batch_start", "on_before_backward")  # ours; timing them would cost more than they do
 _MOST_NAMES = 1000  # a user may make up a bracket name in every step
 
@@ -48,6 +52,13 @@ _BRACKETS: dict[tuple[str, str], tuple[Category, str, bool]] = {
     ("validation", "validation_step"): (phases.VALIDATION_STEP, "validation step", True),
     ("validation step", "validation fetch"): (phases.VALIDATION_WAIT, "closed", True),
 }
+
+
+class _Nothing(nullcontext, ContextDecorator):  # type: ignore[type-arg]
+    """Like a profiler's own bracket, it can decorate a function too."""
+
+
+_NOTHING = _Nothing()
 
 
 class Brackets:
@@ -104,7 +115,7 @@ class Brackets:
         return self._beside(original, action_name)
 
     def _is_lightnings(self, name: object) -> bool:
-        if str(name).startswith(_LIGHTNINGS) and len(self._lightnings) < _MOST_NAMES:
+        if len(self._lightnings) < _MOST_NAMES and _LIGHTNINGS.fullmatch(str(name)):
             self._lightnings.add(str(name))
         return name in self._lightnings
 
@@ -147,7 +158,7 @@ class Brackets:
         """Only fetches are bracketed by start() and stop() alone."""
         original(action_name)
         name = "" if is_compiling() or get_ident() != self._thread else str(action_name)
-        if not (name.startswith(_LIGHTNINGS) and name.endswith("_next")):
+        if not (name.endswith(_TRAIN_FETCH) or name.endswith(_OTHER_FETCHES)):
             return
         is_training = name.endswith(_TRAIN_FETCH) or self._session.context.record.stage != "fit"
         opens = self._session.guard.call(PROBE, self._open_epoch) if is_training and self._epoch_is_new else None

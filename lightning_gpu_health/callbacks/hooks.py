@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, Callable
 
 from torch import Tensor
 
@@ -18,10 +18,8 @@ from lightning_gpu_health.measure import phases
 from lightning_gpu_health.measure.probe import Probe
 from lightning_gpu_health.record.report import Report
 
-_NOT_STORED = (
-    *("_run", "_startup", "_leader", "_reports", "_reports_of_copies", "_originals", "_spawned", "state_key"),
-    *("_report", "_handback"),  # in released pickles
-)
+_NOT_STORED = ("_run", "_startup", "_leader", "_reports", "_reports_of_copies", "_originals", "_spawned", "state_key")
+_ONLY_IN_FIRST_RELEASE = ("_report", "_handback")
 
 
 class Hooks(namespaces.Callback):
@@ -66,6 +64,21 @@ class Hooks(namespaces.Callback):
         is_wanted = (stage == "fit" or self._options.whole) and not is_nested
         if ours[0] is self and is_wanted and not is_switched_off(say=False):
             self._startup = Startup(trainer, self._options, run.now)
+            self._startup.patches.put(trainer.strategy, "setup", self._after_setup_hooks)
+            self._startup.patches.put(trainer.strategy, "on_exception", self._after_exception_hooks, trainer)
+
+    def _after_setup_hooks(self, setup: Callable[[Any], None], trainer: Any) -> None:
+        """A subclass may skip our `setup`. That switches it off, but no gate and no other callback of ours."""
+        team = self._team(trainer)
+        if self._startup and (len(team) > 1 or (self._options.gate and internals.stage_of(trainer) == "fit")):
+            Hooks.setup(self, trainer, trainer.lightning_module, internals.stage_of(trainer))
+        self._drop_startup()
+        setup(trainer)
+
+    def _after_exception_hooks(self, trainer: Any, on_exception: Callable[..., None], exception: BaseException) -> None:
+        """Ours was not among them, or this would be gone: Lightning's Tuner takes the callbacks out while it runs."""
+        Hooks.on_exception(self, trainer, trainer.lightning_module, exception)
+        on_exception(exception)
 
     def _drop_startup(self) -> None:
         startup, self._startup = self._startup, None
@@ -88,8 +101,10 @@ class Hooks(namespaces.Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = state["_options"]
-        Hooks.__init__(self, options if isinstance(options, Options) else Options(**options))
-        vars(self).update({n: v for n, v in state.items() if n == "_spawned" or n not in (*_NOT_STORED, "_options")})
+        is_old = isinstance(options, Options)
+        Hooks.__init__(self, options if is_old else Options(**options))
+        dropped = {*_NOT_STORED, "_options", *(_ONLY_IN_FIRST_RELEASE if is_old else ())} - {"_spawned"}
+        vars(self).update({name: value for name, value in state.items() if name not in dropped})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Hooks:
         """Some libraries train a copy of the callbacks that they are given. Its report must reach the user."""
@@ -131,7 +146,8 @@ class Hooks(namespaces.Callback):
                     callback._spawned.give(ended.report)
 
         wishes = [one._options for one in ours if one is self or not one._yields_to_others]
-        gates = [options.gate for options in wishes if options.gate and stage == "fit"]
+        is_gated = stage == "fit" and not internals.is_tuning(trainer)
+        gates = [options.gate for options in wishes if options.gate and is_gated]
         self._startup = startup  # to be closed if a baseline cannot be read
         self._run, self._startup = Run(startup, joined(wishes), gates, on_end), None
         if stage != "fit":

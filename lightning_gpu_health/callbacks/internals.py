@@ -57,6 +57,11 @@ def stage_of(trainer: Any) -> Any:
     return getattr(trainer.state.fn, "value", "fit")
 
 
+def is_tuning(trainer: Any) -> bool:
+    """Whether this call is Lightning's Tuner trying out a setting, which ends before training would begin."""
+    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
+
+
 def startup_stages(trainer: Any) -> Iterator[tuple[Any, str, str, str]]:
     """The methods that run before the loop, as (owner, method, its stage, the stage that follows it)."""
     for connector, method, stage, following in (

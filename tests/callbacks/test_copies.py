@@ -23,7 +23,7 @@ def test_the_first_releases_pickle_loads_and_runs():
 class Mine(GpuHealth):
     def __init__(self):
         super().__init__(gate=Gate(fail_on="stall"), report_dir="mine")
-        self.note = ["kept"]
+        self.note = self._report = ["kept"]
 
 
 @pytest.mark.parametrize("make", [GpuHealth, GraphLeakDetector, WorkerTuner, Mine])
@@ -41,7 +41,7 @@ def test_a_pickle_names_nothing_internal(make):
 def test_the_report_of_a_deep_copy_reaches_its_original():
     original = Mine()
     twin = copy.deepcopy(copy.deepcopy(original))
-    assert twin.note == original.note and twin.note is not original.note
+    assert twin.note == twin._report == original.note and twin.note is not original.note
     fit(Model(), loader(60), health=twin)
     assert original.report is twin.report
     assert copy.deepcopy(original).report is None

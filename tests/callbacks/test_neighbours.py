@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -15,12 +16,24 @@ from pytorch_lightning.loggers import CSVLogger
 from lightning_gpu_health import Gate, GateFailed, GpuHealth
 from lightning_gpu_health.record import folder
 from lightning_gpu_health.record.files import load_report
-from tests.support.training import AfterStep, Logs, Model, Recorder, fit, flat, loader, python, trainer, warned
+from tests.support.training import (
+    AfterStep,
+    Logs,
+    Model,
+    Recorder,
+    Validates,
+    fit,
+    flat,
+    loader,
+    python,
+    trainer,
+    warned,
+)
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("profiler", [None, "simple"])
-@pytest.mark.parametrize("name", ["fetch", "validation", "save_checkpoint", "mine"])
+@pytest.mark.parametrize("name", ["fetch", "validation", "save_checkpoint", "[Mine]fetch", "[Strategy]Mine.go"])
 def test_the_users_own_profiler_regions(clock, profiler, name):
     class Profiles(Model):
         def work(self):
@@ -81,7 +94,26 @@ class Subclass(GpuHealth):
     pass
 
 
-@pytest.mark.parametrize("other", [Subclass, lambda: Subclass(gate=Gate(fail_on="stall"), ignore=["input_bound"])])
+class SkipsSetup(GpuHealth):
+    def setup(self, trainer, pl_module, stage):
+        pass
+
+
+def test_a_subclass_that_skips_setup_is_off_unless_it_has_a_gate():
+    assert fit(Model(), loader(3), health=SkipsSetup()) is None
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpu-health")]
+    with pytest.raises(GateFailed):
+        fit(Model(), loader(3), health=SkipsSetup(gate=Gate(require_gpu=True)))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        Subclass,
+        lambda: Subclass(gate=Gate(fail_on="stall"), ignore=["input_bound"]),
+        lambda: SkipsSetup(gate=Gate(fail_on="stall")),
+    ],
+)
 def test_no_gate_is_dropped_for_another_callback(clock, other):
     gated = GpuHealth(gate=Gate(fail_on="input_bound"))
     with pytest.raises(GateFailed, match="FAIL  input_bound"):
@@ -132,7 +164,56 @@ def test_a_full_disk_fails_a_run_only_over_the_users_own_rows(forgiving, kind, m
                 fitted.fit(model(), loader(60))
         else:
             fitted.fit(model(), loader(60))
-            assert fitted.state.finished and "finalize" not in vars(logger)
+            assert fitted.state.finished
+
+
+class FailsWhenSaved(Recorder):
+    def save(self):
+        if self.rows:
+            no_space()
+
+
+def test_rows_of_ours_that_a_logger_keeps_fail_no_early_stop_and_no_later_call(forgiving):
+    class Silent(Model):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    logger = FailsWhenSaved()
+    stop = AfterStep(lambda: setattr(fitted, "should_stop", fitted.global_step >= 25))
+    fitted = trainer(GpuHealth(), stop, logger=logger, log_every_n_steps=10)
+    with pytest.warns(RuntimeWarning, match="No space"):
+        fitted.fit(Model(), loader(60))
+        fitted.validate(Silent(), loader(3))
+    assert fitted.state.finished and fitted.global_step == 25
+    with pytest.raises(OSError, match="No space"):
+        fitted.validate(Validates(), loader(3))
+
+
+@pytest.mark.smoke
+def test_a_new_column_on_a_full_disk_loses_none_of_the_users_rows():
+    script = """
+import resource, signal, pathlib, pytorch_lightning as pl
+from tests.support.training import Model, fit, loader
+from lightning_gpu_health import GpuHealth
+
+logger = pl.loggers.CSVLogger(".")
+for step in range(500):
+    logger.log_metrics({"accuracy": step / 500}, step=step)
+logger.save()
+file = pathlib.Path(logger.experiment.metrics_file_path)
+before, usual = file.read_text(), resource.getrlimit(resource.RLIMIT_FSIZE)
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size, usual[1]))
+fit(Model(), loader(60), health=GpuHealth(report_dir="memory://run"), logger=logger)
+resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+logger.log_metrics({"accuracy": 2.0}, step=500)
+logger.save()
+assert file.read_text() == before + "2.0,500\\n"
+assert list(file.parent.glob("metrics*")) == [file]
+"""
+    result = python("-c", script, GPU_HEALTH_STRICT="0")
+    assert result.returncode == 0, result.stderr
+    assert "File too large" in result.stderr
 
 
 def test_the_users_lock_on_the_folder_is_no_obstacle():

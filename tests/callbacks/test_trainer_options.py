@@ -1,6 +1,7 @@
 """Whatever the Trainer is asked to do, the weights stay the same and the phases sum to the time that passed."""
 
 import copy
+import threading
 
 import pytest
 import pytorch_lightning as pl
@@ -10,7 +11,7 @@ from pytorch_lightning.callbacks import EarlyStopping, LearningRateFinder
 from pytorch_lightning.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lightning_gpu_health import GpuHealth
+from lightning_gpu_health import Gate, GateFailed, GpuHealth
 from tests.support.training import Batches, Recorder, Stream, Validates, loader, same_weights, trainer, warned
 
 OPTIONS = st.fixed_dictionaries(
@@ -123,6 +124,24 @@ def test_the_tuners_steps_are_not_the_run(clock):
     fitted.fit(model)
     assert health.report.steps == model.seen - seen > 0
     assert health.report.seconds["step"] == pytest.approx(0.01 * health.report.steps)
+
+
+@pytest.mark.smoke
+def test_a_gate_is_about_the_run_and_not_the_tuners_trials():
+    fitted, model = trainer(GpuHealth(gate=Gate(require_gpu=True))), Scalable()
+    Tuner(fitted).lr_find(model, num_training=15)
+    Tuner(fitted).scale_batch_size(model, max_trials=2)
+    with pytest.raises(GateFailed):
+        fitted.fit(model)
+
+
+@pytest.mark.smoke
+def test_an_error_in_the_tuners_trial_leaves_nothing_of_ours():
+    fitted = trainer(GpuHealth())
+    with pytest.raises(ZeroDivisionError):
+        Tuner(fitted).lr_find(Scalable(1, lambda _: 1 / 0), num_training=15)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpu-health")]
+    assert not {"setup", "on_exception", "process_dataloader"} & vars(fitted.strategy).keys()
 
 
 @pytest.mark.parametrize("inside", [False, True])
