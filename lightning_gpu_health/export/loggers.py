@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ from lightning_gpu_health.patches import Patches
 from lightning_gpu_health.record.finding import Finding
 from lightning_gpu_health.record.report import Report
 from lightning_gpu_health.render import markdown
+
+_FABRICS = ("lightning_fabric", "lightning.fabric")  # each Trainer's CSVLogger derives from its Fabric's
 
 
 def checked(loggers: Any) -> list[Any]:
@@ -36,7 +39,18 @@ def sinks_for(
             yield name, partial(WandbSink, logger, section, alerts, with_media)
         if _is_a(logger, "TensorBoardLogger") and with_media:
             yield name, partial(TensorBoardSink, logger, section)
-        yield name, partial(CsvSink if _is_a(logger, "CSVLogger") else MetricsSink, logger, section)
+        is_csv = any(
+            cls.__module__ == f"{package}.loggers.csv_logs" for cls in type(logger).__mro__ for package in _FABRICS
+        )
+        yield name, partial(CsvSink if is_csv else MetricsSink, logger, section)
+
+
+def save(logger: Any) -> None:
+    """TensorBoardLogger.save() would also write hparams.yaml, for good, perhaps before the user has given any."""
+    if _is_a(logger, "TensorBoardLogger"):
+        logger.experiment.flush()
+    elif hasattr(logger, "save"):
+        logger.save()
 
 
 class MetricsSink(Sink):
@@ -48,7 +62,7 @@ class MetricsSink(Sink):
         self._patches.put(logger, "log_metrics", self._note_rows)
         for method in ("save", "finalize"):
             if hasattr(logger, method):
-                self._patches.put(logger, method, self._flush, method)
+                self._patches.put(logger, method, self._flush)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         _, error = self._attempt(lambda: self._write(step, {self._section + name: values[name] for name in values}))
@@ -58,8 +72,8 @@ class MetricsSink(Sink):
 
     def _write(self, step: int, row: dict[str, float]) -> None:
         self._logger.log_metrics(row, step=step)
-        if not self._has_others_rows and hasattr(self._logger, "save"):  # now, while a failure is plainly ours
-            self._logger.save()
+        if not self._has_others_rows:  # now, while a failure is plainly ours
+            save(self._logger)
 
     def _attempt(self, call: Callable[[], Any]) -> tuple[Any, Exception | None]:
         """Within it, the logger's methods raise as they are."""
@@ -73,12 +87,12 @@ class MetricsSink(Sink):
         self._has_others_rows |= _is_not_ours(args[0] if args else kwargs.get("metrics", {}))
         return log_metrics(*args, **kwargs)
 
-    def _flush(self, method: str, flush: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _flush(self, flush: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """After a failure this stays, through later calls of the Trainer too, until the logger has saved our rows."""
         if self._is_inside or self._has_others_rows or not self._has_failed:
             return flush(*args, **kwargs)
         result, error = self._attempt(lambda: flush(*args, **kwargs))
-        if error is None and self._has_ended and method == "save":
+        if error is None and self._has_ended and self._attempt(lambda: save(self._logger))[1] is None:
             self._patches.remove()
         return result
 
@@ -95,27 +109,36 @@ class CsvSink(MetricsSink):
 
     def _write(self, step: int, row: dict[str, float]) -> None:
         writer = self._logger.experiment
-        columns, path = list(writer.metrics_keys), writer.metrics_file_path
-        with ExitStack() as on_error:
-            on_error.callback(lambda: setattr(writer, "metrics", list(filter(_is_not_ours, writer.metrics))))
-            on_error.callback(setattr, writer, "metrics_keys", columns)
-            with nullcontext() if row.keys() <= self._names else _backed_up(writer._fs, path):
+        try:
+            with nullcontext() if row.keys() <= self._names else _undone_on_error(writer):
                 self._logger.log_metrics(row, step=step)
                 self._logger.save()  # as Lightning does after each of the user's rows
-            on_error.pop_all()
+        finally:
+            writer.metrics[:] = filter(_is_not_ours, writer.metrics)
         self._names = self._names.union(row)
 
 
 @contextmanager
-def _backed_up(files: Any, path: str) -> Iterator[None]:
-    """An error inside puts the file back as it was."""
-    backup = f"{path}.gpu-health"
-    with ExitStack() as stack:
+def _undone_on_error(writer: Any) -> Iterator[None]:
+    """Puts back a CSV writer's file, its columns and the rows that it had yet to write."""
+    files, path = writer._fs, writer.metrics_file_path
+    backup, before = f"{path}.gpu-health", {"metrics": list(writer.metrics), "metrics_keys": list(writer.metrics_keys)}
+
+    def remove(file: str) -> None:
+        if files.exists(file):
+            files.rm_file(file)
+
+    with ExitStack() as always, ExitStack() as on_error:
+        always.callback(remove, backup)
         if files.isfile(path):
-            stack.callback(lambda: files.exists(backup) and files.rm_file(backup))
-            files.cp_file(path, backup)
-            stack.push(lambda kind, *_: bool(kind and files.mv(backup, path)))
+            with files.open(path, "rb") as original, files.open(backup, "wb") as copy:
+                shutil.copyfileobj(original, copy)
+            on_error.callback(files.mv, backup, path)
+        elif not files.exists(path):  # only what this write creates may be removed
+            on_error.callback(remove, path)
+        on_error.callback(vars(writer).update, before)
         yield
+        on_error.pop_all()
 
 
 class TensorBoardSink(Sink):

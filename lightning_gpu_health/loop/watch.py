@@ -119,7 +119,7 @@ class Watch:
             session.guard.finish("timing", session.stop, status, steps.last_axis_step(), error)
             self._final, path = session.guard.finish("timing", gating.conclude, session, gates) or (None, None)
             for logger in self._loggers if session.context.record.rank == 0 else ():
-                session.guard.finish("loggers", getattr(logger, "save", int))
+                session.guard.finish("loggers", logger_sinks.save, logger)
         if self._lines is not None:
             self._lines.stop()
         failure = gates.settle(session.exchange, self._final, path) if gates and is_fine else None

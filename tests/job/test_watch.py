@@ -12,6 +12,7 @@ import pytest
 import torch
 from lightning_fabric import Fabric
 from lightning_fabric.loggers import CSVLogger
+from pytorch_lightning.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -191,6 +192,15 @@ def test_a_gate_on_a_phase_that_the_loop_does_not_mark_is_inconclusive(clock, co
     assert run(is_marked=True) == "pass"
     with pytest.raises(GateFailed, match="inconclusive"):
         run(is_marked=False)
+
+
+def test_hyperparameters_that_are_logged_after_the_loop_are_kept():
+    logger = TensorBoardLogger(".")
+    with watch(loggers=logger) as health:
+        list(health.iterate(range(60)))
+    logger.log_hyperparams({"lr": 0.1})
+    logger.save()
+    assert Path(logger.log_dir, "hparams.yaml").read_text() == "lr: 0.1\n"
 
 
 def test_misuse():
