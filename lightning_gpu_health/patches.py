@@ -14,6 +14,7 @@ class _Patch(functools.partial):  # type: ignore[type-arg]
     owner: Any
     name: str
     hidden: Any
+    is_removed = False  # one that lay under another then goes when that does
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.hidden, _Patch):
@@ -35,7 +36,7 @@ class Patches:
     def remove(self) -> None:
         while self._placed:
             patch = self._placed.pop()
-            stored = vars(patch.owner)
-            if stored.get(patch.name) is patch:
+            patch.is_removed, stored = True, vars(patch.owner)
+            while isinstance(top := stored.get(patch.name), _Patch) and top.is_removed:
                 del stored[patch.name]
-                stored.update({} if patch.hidden is _ABSENT else {patch.name: patch.hidden})
+                stored.update({} if top.hidden is _ABSENT else {patch.name: top.hidden})

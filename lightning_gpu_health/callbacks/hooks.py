@@ -64,16 +64,16 @@ class Hooks(namespaces.Callback):
         is_wanted = (stage == "fit" or self._options.whole) and not is_nested
         if ours[0] is self and is_wanted and not is_switched_off(say=False):
             self._startup = Startup(trainer, self._options, run.now)
-            self._startup.patches.put(trainer.strategy, "setup", self._after_setup_hooks)
+            self._startup.patches.put(trainer.strategy, "setup", self._after_setup_hooks, trainer)
             self._startup.patches.put(trainer.strategy, "on_exception", self._after_exception_hooks, trainer)
 
-    def _after_setup_hooks(self, setup: Callable[[Any], None], trainer: Any) -> None:
+    def _after_setup_hooks(self, trainer: Any, setup: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A subclass may skip our `setup`. That switches it off, but no gate and no other callback of ours."""
         team = self._team(trainer)
         if self._startup and (len(team) > 1 or (self._options.gate and internals.stage_of(trainer) == "fit")):
             Hooks.setup(self, trainer, trainer.lightning_module, internals.stage_of(trainer))
         self._drop_startup()
-        setup(trainer)
+        return setup(*args, **kwargs)
 
     def _after_exception_hooks(self, trainer: Any, on_exception: Callable[..., None], exception: BaseException) -> None:
         """Ours was not among them, or this would be gone: Lightning's Tuner takes the callbacks out while it runs."""

@@ -59,7 +59,9 @@ def stage_of(trainer: Any) -> Any:
 
 def is_tuning(trainer: Any) -> bool:
     """Whether this call is Lightning's Tuner trying out a setting, which ends before training would begin."""
-    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
+    finders = ("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
+    found = (one for one in trainer.callbacks for finder in finders if namespaces.is_a(one, finder))
+    return any(getattr(one, "_early_exit", False) for one in found)
 
 
 def startup_stages(trainer: Any) -> Iterator[tuple[Any, str, str, str]]:

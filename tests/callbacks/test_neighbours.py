@@ -1,5 +1,6 @@
 """Living beside the user's own code: its profiler regions, its hooks, its log, its other callbacks and its locks."""
 
+import csv
 import errno
 import fcntl
 import os
@@ -123,6 +124,8 @@ def test_no_gate_is_dropped_for_another_callback(clock, other):
 @pytest.mark.smoke
 def test_the_gate_does_not_depend_on_the_profiler():
     class Replaces(pl.Callback):
+        _early_exit = True  # as the Tuner's callbacks have, which are not gated
+
         def teardown(self, trainer, module, stage):
             trainer.profiler = pl.profilers.PassThroughProfiler()
 
@@ -155,7 +158,8 @@ def test_a_full_disk_fails_a_run_only_over_the_users_own_rows(forgiving, kind, m
 
     def fill_the_disk():
         if kind == "csv" and fitted.global_step == 25:
-            logger.experiment.metrics_file_path = "/dev/full"
+            os.symlink("/dev/full", "full.csv")
+            logger.experiment.metrics_file_path = "full.csv"
 
     fitted = trainer(GpuHealth(), AfterStep(fill_the_disk), logger=logger, log_every_n_steps=10)
     with pytest.warns(RuntimeWarning, match="No space"):
@@ -165,6 +169,7 @@ def test_a_full_disk_fails_a_run_only_over_the_users_own_rows(forgiving, kind, m
         else:
             fitted.fit(model(), loader(60))
             assert fitted.state.finished
+    assert os.path.islink("full.csv") == (kind == "csv")
 
 
 class FailsWhenSaved(Recorder):
@@ -187,6 +192,46 @@ def test_rows_of_ours_that_a_logger_keeps_fail_no_early_stop_and_no_later_call(f
     assert fitted.state.finished and fitted.global_step == 25
     with pytest.raises(OSError, match="No space"):
         fitted.validate(Validates(), loader(3))
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_csv_logger_that_fails_once_after_writing_our_row(forgiving, has_file):
+    class Uploads(CSVLogger):
+        has_failed = False
+
+        def save(self):
+            super().save()
+            if len(self.experiment.metrics_keys) > 2 and not self.has_failed:
+                self.has_failed = True
+                raise ConnectionError("no route")
+
+    logger = Uploads(".")
+    own = AfterStep(lambda: logger.log_metrics({"mine": 1.0}, step=0) or (has_file and logger.save()))
+    with pytest.warns(RuntimeWarning, match="no route"):
+        trainer(GpuHealth(), own, logger=logger, log_every_n_steps=10).fit(Model(), loader(30))
+    with open(logger.experiment.metrics_file_path) as file:
+        assert sum(row["mine"] == "1.0" for row in csv.DictReader(file)) == 30
+
+
+def test_a_logger_that_recovers_is_left_as_it_was(forgiving):
+    calls = iter(range(100))
+    logger = Recorder(sleep=lambda _: 1 / next(calls))
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        fit(Model(), loader(30), logger=logger, log_every_n_steps=10)
+    assert len(logger.rows) == 2
+    assert not {"log_metrics", "save", "finalize"} & vars(logger).keys()
+
+
+def test_a_fit_that_follows_one_whose_error_we_never_heard_of():
+    class Raises(pl.Callback):
+        def on_exception(self, *args):
+            raise KeyError
+
+    fitted = trainer(Raises(), GpuHealth())
+    with pytest.raises(KeyError):
+        fitted.fit(Model(1, lambda _: 1 / 0), loader(3))
+    fitted.fit(Model(), loader(3))
+    assert not {"setup", "on_exception", "process_dataloader"} & vars(fitted.strategy).keys()
 
 
 @pytest.mark.smoke
