@@ -35,13 +35,19 @@ def test_planted_waits_are_read_back_in_real_time():
                 sleeper("h2d_copy")(0.003 * self.training)
                 return batch
 
+            def optimizer_step(self, *args, **kwargs):
+                """The step's real work varies between two runs by more than the tolerance, so it is timed too."""
+                began = time.perf_counter()
+                super().optimizer_step(*args, **kwargs)
+                slept["step"] += time.perf_counter() - began
+
         class Slow(pl.Callback):
             def on_train_batch_end(self, *args):
                 sleeper("callbacks")(0.004)
 
         batches = loader(200, 0.008, sleeper("data_wait")), loader(10, 0.02, sleeper("validation"))
         logger = Recorder(0.02, sleeper("logging"))
-        report = fit(Waits(0.01, sleeper("step")), *batches, callbacks=[Slow()], logger=logger, log_every_n_steps=10)
+        report = fit(Waits(0.01 * scale), *batches, callbacks=[Slow()], logger=logger, log_every_n_steps=10)
         return {
             phase: (1000 * (report.seconds[phase] - slept[phase]) / 200, 1000 * slept[phase] / 200) for phase in slept
         }
