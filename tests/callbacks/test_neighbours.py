@@ -256,7 +256,7 @@ logger.save()
 assert file.read_text() == before + "2.0,500\\n"
 assert list(file.parent.glob("metrics*")) == [file]
 """
-    result = python("-c", script, GPU_HEALTH_STRICT="0")
+    result = python("-B", "-c", script, GPU_HEALTH_STRICT="0")  # the limit would cut cached bytecode short
     assert result.returncode == 0, result.stderr
     assert "File too large" in result.stderr
 
