@@ -48,10 +48,11 @@ class Guard:
 
     def caught(self, part: str, function: object, error: Exception) -> None:
         """What `call` does with an error. The device's clock, which runs too often for that, hands its own in."""
-        is_users = not isinstance(error, Unavailable) and is_from_a_handler(error)
         if isinstance(error, Unavailable):
             self.unavailable(part, str(error))
-        elif is_users and self._held is not None:
+            return
+        is_users = is_from_a_handler(error)
+        if is_users and self._held is not None:
             self._held.append(error)
         elif is_users or self._strict:
             raise error

@@ -69,9 +69,9 @@ class Hooks(namespaces.Callback):
 
     def _after_setup_hooks(self, trainer: Any, setup: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A subclass may skip our `setup`. That switches it off, but no gate and no other callback of ours."""
-        team = self._team(trainer)
-        if self._startup and (len(team) > 1 or (self._options.gate and internals.stage_of(trainer) == "fit")):
-            Hooks.setup(self, trainer, trainer.lightning_module, internals.stage_of(trainer))
+        stage = internals.stage_of(trainer)
+        if self._startup and (len(self._team(trainer)) > 1 or (self._options.gate and stage == "fit")):
+            Hooks.setup(self, trainer, trainer.lightning_module, stage)
         self._drop_startup()
         return setup(*args, **kwargs)
 

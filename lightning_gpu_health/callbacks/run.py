@@ -116,8 +116,7 @@ class Run:
     def end_step(self, batch: Any, batch_index: int, outputs: Any = None) -> None:
         if not self.session.is_running:
             return
-        if self.brackets is None:
-            self.enter(phases.OTHER)
+        self.enter(phases.OTHER)
         step, is_first_of_epoch = self._loop.step(batch, batch_index)
         step.outputs = outputs
         if is_first_of_epoch:

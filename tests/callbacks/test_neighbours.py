@@ -34,7 +34,7 @@ from tests.support.training import (
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("profiler", [None, "simple"])
-@pytest.mark.parametrize("name", ["fetch", "validation", "save_checkpoint", "[Mine]fetch", "[Strategy]Mine.go"])
+@pytest.mark.parametrize("name", ["fetch", "validation", "save_checkpoint", "mine", "[Mine]fetch", "[Strategy]Mine.go"])
 def test_the_users_own_profiler_regions(clock, profiler, name):
     class Profiles(Model):
         def work(self):
@@ -169,6 +169,7 @@ def test_a_full_disk_fails_a_run_only_over_the_users_own_rows(forgiving, kind, m
         else:
             fitted.fit(model(), loader(60))
             assert fitted.state.finished
+            assert ("finalize" not in vars(logger)) == (kind == "csv")  # the other still holds rows of ours
     assert os.path.islink("full.csv") == (kind == "csv")
 
 
