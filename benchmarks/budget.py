@@ -49,9 +49,9 @@ class Alternates(Tiny):
         (self.trainer.callbacks.append if self.is_on else self.trainer.callbacks.remove)(self.health)
         for patch in self.health._run.brackets.patches._placed:
             vars(patch.owner).update({patch.name: patch}) if self.is_on else vars(patch.owner).pop(patch.name)
-        for name, end_epoch in self.health._run.session._probes._calls[Probe.end_epoch]:
+        for name, probe in self.health._run.session._probes.of[Probe.end_epoch]:
             if name == "step traces":  # or a trace would run on through the other half, and take that for a long step
-                end_epoch()
+                probe.end_epoch()
         self.since = time.thread_time()
 
 

@@ -200,8 +200,8 @@ class Hooks(namespaces.Callback):
         self._enter(phases.STEP)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if not is_compiling() and self._run is not None:
-            self._run.tell(Probe.before_backward, loss)
+        if not is_compiling() and self._run is not None and self._run.session.is_running:
+            self._run.session.before_backward(loss)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run is not None:

@@ -12,7 +12,6 @@ import torch
 from lightning_gpu_health.judge.thresholds import REPLAYED_BATCHES
 from lightning_gpu_health.loop.passes import Pass
 from lightning_gpu_health.loop.steps import Steps
-from lightning_gpu_health.probes.base import Probe
 from lightning_gpu_health.record.observed import Record
 from lightning_gpu_health.session.session import Session
 from lightning_gpu_health.session.timing import phases
@@ -105,7 +104,7 @@ class FoundSteps(Steps):
             return nullcontext()
         loss = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
         if isinstance(loss, torch.Tensor):
-            self._session.tell(Probe.before_backward, loss)
+            self._session.before_backward(loss)
         return self._region(phases.BACKWARD, "backward")
 
     def enter_optimizer(self) -> None:

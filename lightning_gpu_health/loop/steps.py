@@ -217,7 +217,7 @@ class Steps:
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         if not is_compiling() and (first := first_attached(output)) is not None:
-            self._session.tell(Probe.before_backward, first)
+            self._session.before_backward(first)
         return output
 
     def _sync_buffers(self, sync_buffers: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from lightning_gpu_health.probes.base import Probe
+from lightning_gpu_health.probes.base import Probe, Step
 from lightning_gpu_health.probes.source_search import anomaly_switch, hook_registration
 from lightning_gpu_health.probes.training_loop import MOST_PARAMETERS
 from lightning_gpu_health.record import keys
@@ -25,6 +25,9 @@ class AutogradProbe(Probe):
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self.context.record.environment.anomaly_mode |= torch.is_anomaly_enabled()
+
+    def end_step(self, step: Step) -> None:
+        self.rest()
 
     def update(self) -> None:
         self._trainable = self.context.loop.trainable_parameters()

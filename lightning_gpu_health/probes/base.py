@@ -18,6 +18,9 @@ from lightning_gpu_health.session.timing.phases import PhaseClock
 from lightning_gpu_health.session.timing.recorder import WindowRecorder
 from lightning_gpu_health.support.background import Pace
 
+_WATCHFUL_STEPS = 200  # in which no probe rests
+_STRIDE = 17  # steps between the looks of a probe that rests; a prime, which keeps time with no pattern
+
 
 @dataclass
 class Context:
@@ -42,8 +45,6 @@ class Step:
     batch: Any
     epoch: int
     batches: int = 1  # that it took, of which `batch` is the last
-    samples: float | None = None
-    elements: int = 0
     outputs: Any = None
 
 
@@ -65,7 +66,7 @@ class Probe:
 
     name = ""
     pace: Pace | None = None  # of `sample`
-    next_step: float = 0  # `end_step` is not called before this many have ended
+    next_step: float = 0  # it hears of no fetch, backward pass or end of a step before this one; the first is 1
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -74,6 +75,11 @@ class Probe:
     def name_in(cls, context: Context) -> str | None:
         """Its name in the report's `probes`, or None if this run has no use for it."""
         return cls.name
+
+    def rest(self) -> None:
+        """Skip steps until the next in which all resting probes look. They cost less together than each alone."""
+        if (steps := self.context.record.steps) >= _WATCHFUL_STEPS:
+            self.next_step = (steps // _STRIDE + 1) * _STRIDE
 
     def see_loaders(self) -> None:
         """The training loaders have been made, perhaps anew."""
@@ -99,7 +105,7 @@ class Probe:
     def see_output(self, output: Tensor) -> None: ...
 
     def count_batch(self, step: Step) -> None:
-        """Fill in the step's `samples` and `elements`."""
+        """Set `batch` of the context's `loaders`, before the step is counted. It holds until it is set again."""
 
     def end_step(self, step: Step) -> bool | None:
         """True asks for the run to be judged now."""

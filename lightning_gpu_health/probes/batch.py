@@ -13,10 +13,12 @@ from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gpu_health.probes.base import Context, Probe, Step
+from lightning_gpu_health.probes.training_loaders import BatchSize
 from lightning_gpu_health.support import objects
 from lightning_gpu_health.support.walker import contents, walk
 
 _MOST_PARTS = 256
+_STEADY = 100  # equal batches in a row
 _PLAIN = (list, tuple, dict)
 _GRAPH_COUNTS = ("num_graphs", "_num_graphs")
 
@@ -50,8 +52,8 @@ def _is_text(items: Sequence[object]) -> bool:
     return bool(items) and issubclass(type(items[0]), (str, bytes))
 
 
-def measure_batch(batch: object) -> tuple[int | None, int, int]:
-    """Samples, elements and bytes. The samples are the first dimension, if all parts agree on it."""
+def measure_batch(batch: object) -> BatchSize:
+    """The samples are the first dimension, if all parts agree on it."""
     sizes: set[int] = set()
     packed: set[int] = set()
     graphs: set[int] = set()
@@ -76,7 +78,7 @@ def measure_batch(batch: object) -> tuple[int | None, int, int]:
         elif _is_a_batch_class(cls):  # the tensors of a batch of graphs count nodes and edges
             graphs.update(n for name, n in objects.attributes(part) if name in _GRAPH_COUNTS and type(n) is int)
     sizes = graphs or sizes
-    return sizes.pop() if len(sizes) == 1 else None, elements, byte_count
+    return BatchSize(sizes.pop() if len(sizes) == 1 else None, elements, byte_count)
 
 
 def _shape(tensor: Tensor) -> tuple[tuple[int, ...], int]:
@@ -90,11 +92,22 @@ def _shape_of_subclass(tensor: Tensor) -> tuple[tuple[int, ...], int]:
 
 
 class BatchProbe(Probe):
+    """Measures each batch. After a long row of equal ones it rests, but for an epoch's last, until one differs."""
+
     name = "batch size"
+    _size = BatchSize()
+    _equal = 0  # in a row
 
     def count_batch(self, step: Step) -> None:
-        samples, step.elements, self.context.loaders.batch_bytes = measure_batch(step.batch)
-        step.samples = None if self.context.options.batch_size_fn else samples
+        record, loaders = self.context.record, self.context.loaders
+        loaders.batch = BatchSize()  # should measuring fail
+        size = measure_batch(step.batch)
+        loaders.batch = size._replace(samples=None) if self.context.options.batch_size_fn else size
+        self._size, self._equal = size, self._equal + 1 if size == self._size else 0
+        if self._equal >= _STEADY:
+            self.rest()
+            if record.epoch_steps:
+                self.next_step = min(self.next_step, (record.steps // record.epoch_steps + 1) * record.epoch_steps)
 
 
 class BatchSizeFnProbe(Probe):
@@ -103,8 +116,10 @@ class BatchSizeFnProbe(Probe):
         return "batch_size_fn" if context.options.batch_size_fn else None
 
     def count_batch(self, step: Step) -> None:
+        loaders = self.context.loaders
+        loaders.batch = loaders.batch._replace(samples=None)
         if step.batch is not None and self.context.options.batch_size_fn:
             count = float(self.context.options.batch_size_fn(step.batch))
             if not (isfinite(count) and count >= 0):
                 raise ValueError(f"it returned {count}, which is no count")
-            step.samples = count
+            loaders.batch = loaders.batch._replace(samples=count)

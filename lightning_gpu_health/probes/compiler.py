@@ -25,7 +25,6 @@ _GUARDS_LINE = re.compile(r"# ([^#\n]+?):(\d+) in \S+")
 _VERSION = re.compile(r"^\d+/(\d+): ")
 _KEY = re.compile(r"\b[LG]\[$|tensor $")  # what stands before the name of a variable
 _MOST_SHAPES = 1000
-_UNUSED_GAP = 16  # steps between looks while nothing is compiled or tuned
 
 
 def _dynamo() -> Any:
@@ -53,8 +52,8 @@ class CompilerProbe(Probe):
 
     def end_step(self, step: Step) -> None:
         record, times = self.context.record, _compile_times()
-        is_unused = not times and not torch.backends.cudnn.benchmark and record.steps > WARMUP_STEPS
-        self.next_step = record.steps + _UNUSED_GAP * is_unused
+        if not times and not torch.backends.cudnn.benchmark:
+            self.rest()
         if len(times) != self._seen:
             new, self._seen = times[self._seen :], len(times)
             if record.compiles.gave_up_at is None and self._has_given_up():
@@ -62,8 +61,8 @@ class CompilerProbe(Probe):
             if record.steps > WARMUP_STEPS and new:
                 self._seconds += sum(new)
                 record.compiles = replace(record.compiles, steps=record.compiles.steps + 1, latest=record.steps)
-        if step.elements not in self._shapes and len(self._shapes) < _MOST_SHAPES:
-            self._shapes.add(step.elements)
+        if (elements := self.context.loaders.batch.elements) not in self._shapes and len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(elements)
             if record.steps > WARMUP_STEPS and self._tunes_convolutions():
                 record.compiles = replace(record.compiles, new_shapes=record.compiles.new_shapes + 1)
 

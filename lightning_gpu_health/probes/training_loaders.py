@@ -6,7 +6,7 @@ import multiprocessing
 import weakref
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
@@ -22,6 +22,12 @@ _NOTABLE_WAIT = 0.002  # seconds a fetch
 _MOST_SEARCHES = 20  # in vain, for the iterator inside a wrapper
 
 
+class BatchSize(NamedTuple):
+    samples: float | None = None
+    elements: int = 0
+    byte_count: int = 0
+
+
 class TrainingLoaders:
     """The loaders that feed training. The main one is the slowest; until one is slow, that with the most workers."""
 
@@ -29,7 +35,7 @@ class TrainingLoaders:
         self.source, self._record = source, record
         self.pids: tuple[int, ...] = ()  # of the main loader's workers
         self.other_pids: tuple[int, ...] = ()
-        self.batch_bytes, self.worker_bytes = 0, 0.0
+        self.batch, self.worker_bytes = BatchSize(), 0.0
         self.queue, self.are_several = PrefetchQueue(()), False
         self.given: int | None = None  # its num_workers
         self.main_id: int | None = None  # of the DataLoader in it
@@ -51,7 +57,7 @@ class TrainingLoaders:
 
     def limit_workers(self) -> None:
         loader, workers = self._record.environment.loader, self._record.workers.final or 0
-        sizes = self.batch_bytes, loader.prefetch_factor or 2, self.worker_bytes
+        sizes = self.batch.byte_count, loader.prefetch_factor or 2, self.worker_bytes
         loader.worker_limit = machine.worker_limit(workers, *sizes, self._record.environment.local_ranks)
 
     def _settings(self) -> tuple[Loader, int | None]:

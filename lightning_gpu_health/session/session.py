@@ -51,10 +51,10 @@ class Session:
         self._has_compared_lengths = False
         self.is_running = False
         self.exchange: exchange.Exchange | None = None
-        self._probes = Listeners(self.guard, Probe, in_reverse=[Probe.end_fetch])
+        self._probes = Listeners(self.guard, Probe)
         self._sinks = Listeners(self.guard, Sink)
         self.tell = self._probes.tell
-        self._stepped: list[tuple[str, Probe]] = []
+        self._told_of_fetch: list[tuple[str, Probe]] = []
         self._sampler = Sampler()
         self._home = os.getpid(), threading.get_ident()
         self._has_stopped_probes = False
@@ -99,8 +99,6 @@ class Session:
         for kind in probes(record):
             name = kind.name_in(context)
             probe = name and self._probes.start(name, kind, context)
-            if name and probe and kind.end_step is not Probe.end_step:
-                self._stepped.append((name, probe))
             if name and probe and probe.pace:
                 self._sampler.add(probe.pace, partial(guard.call, name, probe.sample))
         self._review_at = clock.since + REVIEWS.shortest
@@ -119,14 +117,29 @@ class Session:
 
     def begin_fetch(self, region: Region) -> None:
         """Enter a region in which a batch is fetched. What the probes do meanwhile is our own time."""
-        region.own.enter()
-        self.tell(Probe.begin_fetch, region.category.phase)
+        step = self.context.record.steps + 1
+        told = self._told_of_fetch = []
+        for name, probe in self._probes.of[Probe.begin_fetch]:
+            if step >= probe.next_step:
+                if not told:
+                    region.own.enter()
+                told.append((name, probe))
+                self.guard.call(name, probe.begin_fetch, region.category.phase)
         region.enter()
 
     def end_fetch(self, region: Region) -> None:
-        region.own.enter()
-        self.tell(Probe.end_fetch)
+        if self._told_of_fetch:
+            region.own.enter()
+        while self._told_of_fetch:
+            name, probe = self._told_of_fetch.pop()
+            self.guard.call(name, probe.end_fetch)
         region.after.enter()
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        step = self.context.record.steps + 1
+        for name, probe in self._probes.of[Probe.before_backward]:
+            if step >= probe.next_step:
+                self.guard.call(name, probe.before_backward, loss)
 
     def end_validation_step(self, step: ValidationStep) -> None:
         """Count a batch of a validation that is part of training."""
@@ -136,19 +149,22 @@ class Session:
 
     def end_step(self, step: Step, log_at: int | None) -> None:
         """Count a step, and judge the run if that is due. With `log_at`, a point is logged at that step."""
-        record = self.context.record
+        context, record = self.context, self.context.record
         record.steps, record.epoch = record.steps + 1, step.epoch
-        self.tell(Probe.count_batch, step)
-        self.context.recorder.end_step(step.samples and step.samples * step.batches, step.elements)
+        for name, probe in self._probes.of[Probe.count_batch]:
+            if record.steps >= probe.next_step:
+                self.guard.call(name, probe.count_batch, step)
+        samples, elements, _ = context.loaders.batch
+        context.recorder.end_step(samples and samples * step.batches, elements)
         has_news = False
-        for name, probe in self._stepped:
+        for name, probe in self._probes.of[Probe.end_step]:
             if record.steps >= probe.next_step and self.guard.call(name, probe.end_step, step) is True:
                 has_news = True
         if log_at is not None:
             self.guard.call("metrics", self._log, log_at)
         if self.exchange is not None:
             self._publisher.release_points()
-        if has_news or self.context.clock.since >= self._review_at or record.steps == FIRST_REVIEW_STEP:
+        if has_news or context.clock.since >= self._review_at or record.steps == FIRST_REVIEW_STEP:
             self.guard.call("findings", self._review)
 
     def flush(self, log_at: int) -> None:

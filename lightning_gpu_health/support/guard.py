@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
 from inspect import isfunction
-from typing import Any, Callable, Container, Iterator, Literal, TypeVar
+from typing import Any, Callable, Iterator, Literal, TypeVar
 
 from lightning_gpu_health.support.signals import is_a_workers_death, is_from_a_handler
 
@@ -92,7 +92,8 @@ class Guard:
                 raise error
 
     def unavailable(self, part: str, reason: str) -> None:
-        self.states[part] = ("unavailable", reason)
+        if part not in self._off:  # else the first reason stands
+            self.states[part] = ("unavailable", reason)
         self._off.add(part)
 
     def _worked(self, part: str, function: object) -> None:
@@ -126,28 +127,27 @@ def _name(function: object) -> str:
 class Listeners:
     """The probes or the sinks of a run. Each is called, under the guard, for the hooks of `base` that it overrides."""
 
-    def __init__(self, guard: Guard, base: type, in_reverse: Container[object] = ()) -> None:
-        self._guard, self._in_reverse = guard, in_reverse
-        self._calls: dict[object, list[tuple[str, Any]]] = {h: [] for h in vars(base).values() if isfunction(h)}
+    def __init__(self, guard: Guard, base: type) -> None:
+        self._guard = guard
+        self.of: dict[Any, list[tuple[str, Any]]] = {hook: [] for hook in vars(base).values() if isfunction(hook)}
 
     def start(self, name: str, make: Callable[..., T], *args: Any) -> T | None:
         listener = self._guard.start(name, make, *args)
-        for hook, calls in self._calls.items() if listener is not None else ():
-            if getattr(type(listener), hook.__name__) is not hook:  # type: ignore[attr-defined]
-                method = getattr(listener, hook.__name__)  # type: ignore[attr-defined]
-                calls.insert(0 if hook in self._in_reverse else len(calls), (name, method))
+        for hook, listeners in self.of.items() if listener is not None else ():
+            if getattr(type(listener), hook.__name__) is not hook:
+                listeners.append((name, listener))
         return listener
 
     def tell(self, hook: Callable[..., object], *args: Any) -> bool:
         """Whether any of them answered with something true."""
         answer = False
-        for name, method in self._calls[hook]:
-            answer = self._guard.call(name, method, *args) or answer
+        for name, listener in self.of[hook]:
+            answer = self._guard.call(name, getattr(listener, hook.__name__), *args) or answer
         return answer
 
     def finish(self, hook: Callable[..., object], *args: Any) -> None:
-        for name, method in self._calls[hook]:
-            self._guard.finish(name, method, *args)
+        for name, listener in self.of[hook]:
+            self._guard.finish(name, getattr(listener, hook.__name__), *args)
 
 
 def attempt(function: Callable[[], T], starts_workers: bool = False) -> tuple[T | None, Exception | None]:

@@ -146,14 +146,14 @@ class Run:
 
     def _fetch(self, get_batch_samples: Callable[..., Any], /, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         """All the batches of an optimiser's step, which the Trainer fetches together."""
-        session, loop = self._session, self._loop
+        session, loop, region = self._session, self._loop, self._fetching
         if not loop.fetched:
             session.guard.call("timing", self._open_epoch, epoch_iterator)
-        self._between.enter()
-        region = self._fetching if loop.fetched else self._region(phases.EPOCH_START)
+            region = Region(self._clock, phases.EPOCH_START, "closed", self._between, timed=True)
+        iterators = loop.iterators()  # where the tuner puts its own
         session.begin_fetch(region)
         try:
-            return get_batch_samples(loop.iterators()[0] if loop.iterators() else epoch_iterator, *args, **kwargs)
+            return get_batch_samples(iterators[0] if iterators else epoch_iterator, *args, **kwargs)
         finally:
             loop.fetched += 1
             session.end_fetch(region)
@@ -175,7 +175,7 @@ class Run:
         """A step is forward up to backward, and the optimiser's after it."""
         if self._clock.region.zone != "step":
             return backward(loss, *args, **kwargs)
-        self._session.tell(Probe.before_backward, loss)
+        self._session.before_backward(loss)
         with self._in_backward:
             return backward(loss, *args, **kwargs)
 

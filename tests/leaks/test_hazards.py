@@ -141,7 +141,7 @@ class Holder:
 
 def main(steps, operations):
     holder, weight = Holder(), torch.ones(1, requires_grad=True)
-    detector = LeakDetector(lambda: [("model", holder)], lambda on_gpu: None)
+    detector = LeakDetector(lambda: [("model", holder)], lambda on_gpu: None, lambda: step + 1)
     for step in range(steps):
         loss = weight
         for _ in range(operations):
@@ -151,8 +151,7 @@ def main(steps, operations):
         if operations == 1:
             holder.total = holder.total + loss
         holder.last = loss
-        if detector.end_step():
-            detector.look(0)
+        detector.end_step(0)
     detector.finish(1, True)
     print([(growth.holder, growth.graphs // 1000) for growth in detector.growths()])
     vars(holder).clear()

@@ -7,7 +7,6 @@ work. Where there is none and the driver still reads high, the rest is another p
 from __future__ import annotations
 
 import gc
-import math
 import re
 from typing import Any
 
@@ -42,7 +41,6 @@ class OtherWorkProbe(Probe):
         self._readings = Window()
         self._search_at = _FIRST_SEARCH
         self._streams: list[Any] = []
-        self.next_step = math.inf  # until streams have been found
 
     def begin_fetch(self, phase: str) -> None:
         """Watch a few fetches for allocations and for kernels. Either would fail in a forked worker."""
@@ -90,7 +88,6 @@ class OtherWorkProbe(Probe):
             self._search_at *= 4
             self._fetches_to_watch = dict.fromkeys(self._fetches_to_watch, _MORE_FETCHES)
             self._streams = [found for found in gc.get_referrers(torch.cuda.Stream) if type(found) is torch.cuda.Stream]
-            self.next_step = 0
         self._readings = Window()
 
     def end_step(self, step: Step) -> None:

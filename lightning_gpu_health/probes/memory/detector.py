@@ -48,17 +48,18 @@ _UNEXPLAINED_GRAPHS = 32
 class LeakDetector:
     """Follows what grows from step to step, and says when it next wants to look."""
 
-    def __init__(self, roots: Roots, free_bytes: FreeBytes) -> None:
+    def __init__(self, roots: Roots, free_bytes: FreeBytes, steps: Callable[[], int]) -> None:
         if not hasattr(torch._C._autograd, "_get_sequence_nr"):
             raise Unavailable("this build of torch does not number its graph nodes")
-        self._roots, self._free_bytes = roots, free_bytes
+        self._roots, self._free_bytes, self._steps = roots, free_bytes, steps
         self._sentinel = Sentinel()
         self._next_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # of this thread's next node
         self._starts = deque([self._next_number()], maxlen=64)
         self._tracks: dict[str, Track] = {}
         self._growths: dict[str, Growth] = {}
         self._stores: dict[Target, Store] = {}
-        self._step = self._epoch = self._due = 0
+        self._epoch = self._last_step = 0  # that we were told of
+        self._nodes_per_step = 0
         self.wants_loss = True
         self._next_census = _SHORTEST_GAP
         self._alarm = 2 * _FEWEST_GRAPHS
@@ -70,19 +71,26 @@ class LeakDetector:
         self._epoch_ends: list[int] = []  # steps
         self._spanning: Growth | None = None  # graphs without a known holder that piled up through an epoch
 
+    @property
+    def _step(self) -> int:
+        return self._steps()
+
+    @property
+    def next_step(self) -> int:
+        """The next step whose end is wanted. That is the one before a look, so that the look knows its step's nodes."""
+        if any(track.top.attached for track in self._tracks.values()):
+            return self._step + 1
+        return min(self._sentinel.next_step, self._next_census) - 1
+
     def see_loss(self, loss: Tensor) -> None:
         with torch._C.DisableTorchFunction():
             self._sentinel.mark(loss, self._starts[-1])
 
-    def end_step(self) -> bool:
-        """Whether `look` is due. In most steps it is not, and nothing here can fail."""
-        self._step += 1
-        self._starts.append(self._next_number())
-        return self._step >= self._due
-
-    def look(self, epoch: int) -> bool:
+    def end_step(self, epoch: int) -> bool:
         """Do what is due, and say whether there is news: something is growing, and has just been measured."""
         step, self._epoch = self._step, epoch
+        self._starts.append(self._next_number())
+        self._nodes_per_step, self._last_step = (self._starts[-1] - self._starts[-2]) // (step - self._last_step), step
         if step >= self._sentinel.next_step:
             self._sentinel.end_step(step, epoch)
             if self.retained() >= self._alarm:  # a leak that begins late need not wait for the next census
@@ -92,7 +100,6 @@ class LeakDetector:
         counts = step >= self._next_census
         if counts:
             self._take_census()
-        self._due = min(self._sentinel.next_step - 1, self._next_census)
         return counts and self._progress is None and any(growth.growing for growth in self.growths())
 
     @property
@@ -107,7 +114,7 @@ class LeakDetector:
             self._epoch = epoch
             self._take_census()
         if self._growths:  # the next step shows what was released
-            self._due = self._next_census = self._step + 1
+            self._next_census = self._step + 1
         if (unexplained := self._unexplained()) and unexplained.graphs >= 0.8 * steps:
             self._spanning = replace(unexplained, growing=False, was_released=True, spans_epoch=True)
 
@@ -162,7 +169,7 @@ class LeakDetector:
         if retained < _UNEXPLAINED_GRAPHS or oldest is None or explained or held > retained / 2:
             return None
         steps = self._step - oldest[0]
-        per_step = graphs.NODE_BYTES * (self._starts[-1] - self._starts[-2]) * min(1.0, retained / steps)
+        per_step = graphs.NODE_BYTES * self._nodes_per_step * min(1.0, retained / steps)
         return Growth(
             None, "pile", retained, steps, self._epoch - oldest[1], per_step, was_released=self._sentinel.saw_release
         )
@@ -170,7 +177,7 @@ class LeakDetector:
     def _take_census(self, notes_gone: bool = True, reading: Budget | None = None) -> None:
         """One step's part of it."""
         step = self._step
-        moment = Moment(step, self._epoch, list(self._starts))
+        moment = Moment(step, self._epoch, list(self._starts), self._nodes_per_step)
         if self._progress is None:
             self._progress, self._holding, self._youngest, self._census_began = Progress(), set(), [], step
         self._budget, self._free = reading or Budget(_READING), lru_cache(maxsize=2)(self._free_bytes)

@@ -55,6 +55,7 @@ class HostMemoryProbe(Probe):
     def end_step(self, step: Step) -> bool:
         record, loaders = self.context.record, self.context.loaders
         self.next_step, self._first_bytes = record.steps + _SHORTEST_GAP, self._first_bytes or record.main_bytes
+        self.rest()
         if record.main_bytes < self._first_bytes - _RISE:  # what start-up left has been freed
             self._first_bytes = self._bytes = record.main_bytes
         if not self._has_seen_workers and loaders.worker_bytes * len(loaders.pids) > _IN_WORKERS:

@@ -19,7 +19,8 @@ _GROWTH = 4e6  # bytes
 
 class LeakProbe(Probe):
     def __init__(self, context: Context) -> None:
-        self.context, self._detector, self._epoch = context, LeakDetector(self._holders, self._free_bytes), 0
+        self.context, self._ended_epochs = context, 0
+        self._detector = LeakDetector(self._holders, self._free_bytes, lambda: context.record.steps)
         self._first_bytes: tuple[float, float] | None = None
 
     @classmethod
@@ -49,20 +50,26 @@ class LeakProbe(Probe):
         return self.context.loop.holders(with_variables=has_grown or self._detector.has_doubts())
 
     def end_step(self, step: Step) -> bool:
-        self._epoch = step.epoch
-        has_news = self._detector.end_step() and self._detector.look(step.epoch)
+        has_news = self._detector.end_step(step.epoch)
         if self.context.record.steps == self.context.record.epoch_steps:  # before validation can release anything
             self._see_epoch_end()
+        self._plan()
         return has_news
 
     def end_epoch(self) -> None:
         self._see_epoch_end()
-        self._epoch += 1
+        self._ended_epochs = self.context.record.epoch + 1
+        self._plan()
+
+    def _plan(self) -> None:
+        record, self.next_step = self.context.record, self._detector.next_step
+        if record.epoch_steps and record.steps < record.epoch_steps:
+            self.next_step = min(self.next_step, record.epoch_steps - 1)
 
     def _see_epoch_end(self) -> None:
         if self._detector.wants_epoch_end:
             with self.context.clock.own_time():
-                self._detector.end_epoch(self._epoch)
+                self._detector.end_epoch(self.context.record.epoch)
 
     def fill(self, window: Window) -> None:
         window.add(keys.RETAINED_GRAPHS, self._detector.retained())
@@ -73,7 +80,9 @@ class LeakProbe(Probe):
     def stop(self) -> None:
         record = self.context.record
         thorough = record.status == "finished" or record.out_of_memory
-        self._detector.finish(self._epoch, thorough, holders_may_end=not record.environment.has_trainer)
+        self._detector.finish(
+            max(record.epoch, self._ended_epochs), thorough, holders_may_end=not record.environment.has_trainer
+        )
         if not self._detector.has_seen_all:
             self.update()
             raise Unavailable("the run ended before all of its objects had been looked at twice; run it for longer")

@@ -15,7 +15,7 @@ class PredictionsProbe(Probe):
         return "predictions" if context.record.stage == "predict" and context.options.detect_leaks else None
 
     def end_step(self, step: Step) -> None:
-        self._bytes += measure_batch(step.outputs)[2]
+        self._bytes += measure_batch(step.outputs).byte_count
 
     def update(self) -> None:
         record, kept_by = self.context.record, self.context.loop.outputs_kept_by()

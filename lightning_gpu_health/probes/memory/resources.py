@@ -92,9 +92,8 @@ class ResourceProbe(Probe):
     def _queued_bytes(self) -> float:
         record = self.context.record
         prefetch = record.environment.loader.prefetch_factor or 2
-        return (
-            record.environment.local_ranks * (record.workers.final or 0) * prefetch * self.context.loaders.batch_bytes
-        )
+        batches = record.environment.local_ranks * (record.workers.final or 0) * prefetch
+        return batches * self.context.loaders.batch.byte_count
 
 
 def own_bytes(memory: Any) -> float:

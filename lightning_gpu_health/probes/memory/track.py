@@ -21,11 +21,15 @@ _FEW = 8  # up to this many attached tensors may be a state, such as an LSTM's p
 
 @dataclass(frozen=True)
 class Moment:
-    """A step of the run. `starts` holds the node numbers at which the latest steps began, the next last."""
+    """A step of the run. `starts` holds the node numbers at which the latest steps began, the next last.
+
+    While no holder has a graph, it leaves out most steps.
+    """
 
     step: int
     epoch: int
     starts: Sequence[int]
+    nodes_per_step: int
 
     def start_of(self, tensor: Tensor) -> int | None:
         """Where the step that made this tensor began, if that was lately."""
@@ -143,10 +147,10 @@ class Track:
             self.top, self.short_rises = level, self.short_rises + 1 if is_short else 0
             self.rises += 1
             if attached and self.graph_bytes is None:
-                per_step = moment.starts[-1] - moment.starts[-2]
                 newest = attached[-_FEW:] if self.chain else attached[-1:]
                 stand_for = level.attached / len(newest) if self.chain else 1.0
-                self.graph_bytes = graphs.weigh(newest, moment.start_of(attached[-1]) or 0, per_step, stand_for)
+                start = moment.start_of(attached[-1]) or 0
+                self.graph_bytes = graphs.weigh(newest, start, moment.nodes_per_step, stand_for)
         if (self._oldest is None or self._oldest() is None) and holding.oldest is not None and holding.longest > 2:
             self._oldest = weakref.ref(holding.oldest)
 
