@@ -5,6 +5,7 @@ import timeit
 import pytest
 
 from lightning_gpu_health import GpuHealth
+from lightning_gpu_health.record import keys
 from tests.support.training import Model, collector_paused, finding, fit, loader, real_time
 
 
@@ -39,6 +40,15 @@ def test_a_collection_in_every_step(small_heap):
 
 
 @real_time
+@pytest.mark.parametrize("small_heap", [0.002], indirect=True)
+def test_collections_that_are_shorter_than_the_gap_between_samples_count_in_full(small_heap):
+    took = []
+    report = fit(Model(1, lambda _: (time.sleep(0.005), took.append(timeit.timeit(gc.collect, number=1)))), loader(200))
+    counted = sum(window.total(keys.GC.of("step")) for window in report.timeline.windows)
+    assert counted == pytest.approx(sum(took), rel=0.3)
+
+
+@real_time
 def test_a_long_step_that_happens_to_hold_a_collection_is_not_the_collectors(small_heap):
     def load_a_shard(_):
         gc.collect()
@@ -49,11 +59,11 @@ def test_a_long_step_that_happens_to_hold_a_collection_is_not_the_collectors(sma
 
 
 @pytest.fixture
-def small_heap():
-    """One whose collection takes about 10 ms, however fast the host is."""
+def small_heap(request):
+    """One whose collection takes about 10 ms, or the seconds given, however fast the host is."""
     gc.freeze()
     heap = []
-    while min(timeit.repeat(gc.collect, number=1, repeat=3)) < 0.01:
-        heap += [[] for _ in range(50_000)]
+    while min(timeit.repeat(gc.collect, number=1, repeat=3)) < getattr(request, "param", 0.01):
+        heap += [[] for _ in range(20_000)]
     yield heap
     gc.unfreeze()

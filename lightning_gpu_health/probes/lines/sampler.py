@@ -112,7 +112,8 @@ class LineSampler:
         if category.phase == "callbacks" and any(code.co_name == "_call_impl" for code, _ in sample.stack):
             parts = [category.part + places.RUNS_MODEL]
         if sample.collections and sample.is_late:  # a collection holds the GIL
-            self.collections.append((category.phase, sample.late_by / sample.collections))
+            missed = min(sample.late_by, 0.5 / HERTZ)  # what it had taken, on average, by the time the sample was due
+            self.collections.append((category.phase, (missed + sample.late_by) / sample.collections))
             names, parts = [self.namer.name(sample.stack)], [category.part, places.COLLECTOR]
             squares = seconds * min(seconds, 1 / HERTZ)
         for name, part in product(names, parts):
