@@ -260,14 +260,14 @@ class LeakDetector:
         track.restart(level)
 
     def _describe(self, path: str, track: Track, is_capped: bool) -> Growth:
-        first, top = track.first, track.top
-        steps = max(1, top.step - first.step)
-        rate = 1.0 if track.chain else min(1.0, max(0.0, top.attached - first.attached) / steps)
+        first, since, top = track.first, track.paced_from, track.top
+        steps, span = max(1, top.step - first.step), max(1, top.step - since.step)
+        rate = 1.0 if track.chain else min(1.0, max(0.0, top.attached - since.attached) / span)
         graph_host, graph_gpu = track.graph_bytes or (0.0, 0.0)
-        host = max(0.0, top.host_bytes - first.host_bytes) / steps + rate * graph_host
-        gpu = max(0.0, top.gpu_bytes - first.gpu_bytes) / steps + rate * graph_gpu
+        host = max(0.0, top.host_bytes - since.host_bytes) / span + rate * graph_host
+        gpu = max(0.0, top.gpu_bytes - since.gpu_bytes) / span + rate * graph_gpu
         left = [free / used for on_gpu, used in ((False, host), (True, gpu)) if used and (free := self._free(on_gpu))]
-        per_step = max(1.0, (top.attached - first.attached) / steps)
+        per_step = max(1.0, (top.attached - since.attached) / span)
         return Growth(
             holder=objects.plain_path(path),
             kind="metric" if track.metric else "chain" if track.chain else "pile",

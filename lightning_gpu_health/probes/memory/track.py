@@ -79,7 +79,7 @@ class Track:
 
     def __init__(self, level: Level) -> None:
         self.first = self.top = level  # where the present growth began, and the highest that it has got
-        self.rises = 0
+        self.rises, self._first_rise = 0, level
         self.longest_pause = 0
         self.short_rises = 0  # in a row, of under half the pace before
         self.longest_released = 0  # steps of the longest growth that ended in a release
@@ -101,6 +101,11 @@ class Track:
         """Whether the start of what has piled up is still alive."""
         start = self.chain.token if self.chain else self._oldest
         return bool(self.rises) and start is not None and start() is not None
+
+    @property
+    def paced_from(self) -> Level:
+        """From where to take its pace. It may have been level for long before it first rose."""
+        return self._first_rise if self.rises > 2 else self.first
 
     def is_growing(self, step: int) -> bool:
         """Whether it has kept its pace until lately. One short rise is taken for levelling off, and more are not."""
@@ -145,7 +150,7 @@ class Track:
             is_short = not self.chain and gain + self._least_gain < self._expected_gain(level) / 2
             self._least_gain = min(self._least_gain, gain) if gain > 0 else self._least_gain
             self.top, self.short_rises = level, self.short_rises + 1 if is_short else 0
-            self.rises += 1
+            self.rises, self._first_rise = self.rises + 1, self._first_rise if self.rises else level
             if attached and self.graph_bytes is None:
                 newest = attached[-_FEW:] if self.chain else attached[-1:]
                 stand_for = level.attached / len(newest) if self.chain else 1.0
