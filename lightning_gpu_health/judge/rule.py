@@ -69,8 +69,7 @@ def marked(phase: str, key: Key | None = None) -> Need:
 
     def need(report: Report) -> str | None:
         is_marked = any(window.total(key) if key else window.phase(phase) for window in report.timeline.windows)
-        has_trainer = report.environment.has_trainer or report.environment.has_transformers_trainer
-        return None if has_trainer or is_marked else f'the loop has no health.phase("{phase}")'
+        return None if is_marked or not report.environment.is_plain_loop else f'the loop has no health.phase("{phase}")'
 
     return need
 

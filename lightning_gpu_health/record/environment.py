@@ -87,6 +87,10 @@ class Environment:
             self.gpu_phases = sorted({*self.gpu_phases, phase})  # a new list, since reports share the old one
 
     @property
+    def is_plain_loop(self) -> bool:
+        return not (self.has_trainer or self.has_transformers_trainer)
+
+    @property
     def hides_peer_wait(self) -> bool:
         """Whether ranks wait for each other where we do not time it, so that it reads as busy."""
         return self.world_size > 1 and not self.has_ddp and "DDP" not in self.strategy

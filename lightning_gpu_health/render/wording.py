@@ -72,8 +72,7 @@ def length(report: Report) -> str:
 
 
 def saw_no_batch(report: Report) -> bool:
-    has_trainer = report.environment.has_trainer or report.environment.has_transformers_trainer
-    return not (report.steps or has_trainer or report.findings) and report.status == "finished"
+    return report.environment.is_plain_loop and not (report.steps or report.findings) and report.status == "finished"
 
 
 def headline(report: Report) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 import weakref
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 
 from lightning_gpu_health import Gate, GateFailed
 from lightning_gpu_health.record.files import load_report
+from lightning_gpu_health.session.hangs import watch as hangs
 from lightning_gpu_health.transformers import GpuHealthCallback
 from tests.support.marked import marked, named
 from tests.support.training import collector_paused, finding, real_time, same_weights, warned
@@ -123,6 +125,22 @@ def test_an_error_reaches_the_user_and_leaves_a_report(clock, is_late):
         trainer.train()
     assert (health.report.status, warned(health.report)) == ("failed", ["crash"])
     assert not [name for name in vars(trainer).keys() - before if callable(getattr(Trainer, name, None))]
+
+
+@pytest.mark.parametrize("failing_step", [20, 21])
+def test_an_error_is_put_down_to_a_standstill_only_in_its_step(monkeypatch, failing_step):
+    def work(_):
+        if trainer.state.global_step == 20:
+            time.sleep(3.5)
+        if trainer.state.global_step == failing_step:
+            raise TimeoutError
+
+    monkeypatch.setattr(hangs, "SECOND", 0.05)
+    health = GpuHealthCallback()
+    trainer = Trainer(Net(0, work), arguments(), train_dataset=rows(30), callbacks=[health])
+    with pytest.raises(TimeoutError):
+        trainer.train()
+    assert ("the run ended there" in finding(health.report, "stall").evidence["summary"]) == (failing_step == 20)
 
 
 def test_a_gate_raises_once_training_is_over(clock):

@@ -51,7 +51,7 @@ def _timed_copy(report: Report) -> str | None:
 
 
 def _trainer(report: Report) -> str | None:
-    has_callbacks = report.environment.has_trainer or report.environment.has_transformers_trainer
+    has_callbacks = not report.environment.is_plain_loop
     return None if has_callbacks else "a plain loop has no callbacks; use slow_hook"
 
 

@@ -299,7 +299,7 @@ class HangWatch:
     def _recent_standstill(self, rank: int) -> Standstill | None:
         """The one that was seen last, unless that is long ago or this rank has finished a step since."""
         seen, step = self._seen, self._steps()
-        if self._context and not self._context.record.environment.has_trainer:
+        if self._context and self._context.record.environment.is_plain_loop:
             step -= 1  # a plain loop counts the step that the error has unwound
         if seen is None or _now() - self._seen_at >= _RECENT + _ROUNDS.gap(self._seen_at - self._moved):
             return None
