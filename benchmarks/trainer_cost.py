@@ -34,8 +34,8 @@ def traceml():
 
 VARIANTS = {
     "bare": list,
-    "Ours, first seconds": lambda: [GpuHealthCallback()],
-    "Ours, long run": lambda: as_after_an_hour() or [GpuHealthCallback()],
+    "Ours": lambda: [GpuHealthCallback()],
+    "Ours, after an hour": lambda: as_after_an_hour() or [GpuHealthCallback()],
     "TraceML": traceml,
     "gpuprof.profile()": list,
     "gpuprof's callback": lambda: [import_module("gpuprof.integrations").HFTrainerCallback(run_name="benchmark")],

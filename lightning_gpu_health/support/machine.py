@@ -23,9 +23,14 @@ def all_cores() -> int:
     return os.cpu_count() or 1
 
 
+def bound_cores() -> int:
+    """How many the calling thread may run on."""
+    return len(_affinity(0))
+
+
 def usable_cores() -> float:
     """The least of the affinity mask and every cgroup quota above this process."""
-    return min(float(len(_affinity(0))), _quota())
+    return min(float(bound_cores()), _quota())
 
 
 def cores_per_rank(local_ranks: int, world_size: int) -> float:
@@ -33,7 +38,7 @@ def cores_per_rank(local_ranks: int, world_size: int) -> float:
     if local_ranks == 1:
         return usable_cores()
     per_task, tasks = os.environ.get("SLURM_CPUS_PER_TASK", ""), os.environ.get("SLURM_NTASKS")
-    if per_task.isdigit() and tasks == str(world_size) and len(_affinity(0)) <= int(per_task):
+    if per_task.isdigit() and tasks == str(world_size) and bound_cores() <= int(per_task):
         sharers = 1.0
     else:
         sharers = max(1.0, local_ranks / (1 + len(_masks_of_other_ranks())))

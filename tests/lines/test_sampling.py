@@ -172,8 +172,12 @@ def test_the_switch_interval_is_left_alone_while_a_pool_of_threads_works():
     assert sum(seen[20:]) <= 10
 
 
-@pytest.mark.parametrize(("cpu_clock", "microseconds"), [(float, 5), (itertools.count().__next__, 25)])
-def test_a_sampler_that_spins_asks_for_the_gil_more_gently(monkeypatch, cpu_clock, microseconds):
+@pytest.mark.parametrize(
+    ("cpu_clock", "cores", "microseconds"),
+    [(float, 2, [5, 5, 5]), (itertools.count().__next__, 2, [5, 25, 25]), (float, 1, [25, 25, 25])],
+)
+def test_a_sampler_that_spins_asks_for_the_gil_more_gently(monkeypatch, cpu_clock, cores, microseconds):
+    monkeypatch.setattr(bursts.machine, "bound_cores", lambda: cores)
     monkeypatch.setattr(bursts, "thread_time", cpu_clock)
     monkeypatch.setattr(OtherThreads, "are_at_work", lambda _: False)
     seen, done = [], threading.Event()
@@ -189,4 +193,4 @@ def test_a_sampler_that_spins_asks_for_the_gil_more_gently(monkeypatch, cpu_cloc
     monkeypatch.setattr(bursts, "_switch_interval", lambda seconds: seen.append(seconds) or set_interval(seconds))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(bursts.Bursts(200).run, Sampled()).result()
-    assert [round(1e6 * seconds) for seconds in seen] == [5, microseconds, microseconds]
+    assert [round(1e6 * seconds) for seconds in seen] == microseconds

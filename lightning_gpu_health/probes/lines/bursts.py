@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Protocol
 from lightning_gpu_health.probes.lines.other_threads import OtherThreads
 from lightning_gpu_health.probes.lines.scheduling import wake_on_time
 from lightning_gpu_health.probes.lines.stack import Stack, stack_after
+from lightning_gpu_health.support import machine
 from lightning_gpu_health.support.cpu_clock import thread_time
 from lightning_gpu_health.support.guard import attempt
 
@@ -26,6 +27,7 @@ _SHORTEST_SAMPLE = 0.0005
 _LATE = 0.00025  # seconds; the GIL was held, or we were not given a core
 # Switch intervals. At the exact one, our wait for the GIL can spin, and on a shared core that keeps its holder from
 # running. So after a burst that has cost us much CPU time, we take the gentle one, and return over ten bursts.
+# With only one core, we never leave it.
 _EXACT, _GENTLE, _RETURN = 5e-6, 25e-6, 0.85
 _SPINS = 0.25  # of a burst's length
 
@@ -67,7 +69,8 @@ class Bursts:
 
     def run(self, sampled: Sampled) -> None:
         attempt(wake_on_time)
-        others, is_contended, interval = OtherThreads(sampled.thread), False, _EXACT
+        interval = shortest = _EXACT if machine.bound_cores() > 1 else _GENTLE
+        others, is_contended = OtherThreads(sampled.thread), False
         while True:
             last = monotonic()
             duty = self._share * share_of_time(last - self.began, sampled.steps())
@@ -99,7 +102,7 @@ class Bursts:
                         return
                     seconds = self._period * self._jitter.uniform(0.5, 1.5)
                     pause, due = partial(sleep, seconds), monotonic() + seconds
-            interval = _GENTLE if thread_time() - cpu > _SPINS * BURST else max(_EXACT, _RETURN * interval)
+            interval = _GENTLE if thread_time() - cpu > _SPINS * BURST else max(shortest, _RETURN * interval)
             sampled.end_burst()
 
 
