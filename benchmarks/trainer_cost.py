@@ -19,7 +19,6 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
-from budget import as_after_an_hour
 from overhead import TITLES, TURN, leave_out, one_round
 from transformers import Trainer, TrainingArguments
 
@@ -35,7 +34,6 @@ def traceml():
 VARIANTS = {
     "bare": list,
     "Ours": lambda: [GpuHealthCallback()],
-    "Ours, after an hour": lambda: as_after_an_hour() or [GpuHealthCallback()],
     "TraceML": traceml,
     "gpuprof.profile()": list,
     "gpuprof's callback": lambda: [import_module("gpuprof.integrations").HFTrainerCallback(run_name="benchmark")],
@@ -109,7 +107,7 @@ def together_and_alone(steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12000)
+    parser.add_argument("--steps", type=int, default=60000)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     os.environ["GPUPROF_SERVER"], rounds = "", []
